@@ -1,0 +1,1 @@
+"""Voice-cloning protection that adapts to diffusion purifiers."""

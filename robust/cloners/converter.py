@@ -1,0 +1,78 @@
+"""The embedded zero-shot voice converter."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from robust.cloners.network import LEVEL, OUTLINE, ConverterNetwork, cepstra, cosine_basis, log_mel
+from robust.cloners.pitch import Pitch, track_pitch
+from robust.cloners.vocoder import Vocoder
+from robust.devices import in_fast_precision
+from robust.encoders.ge2e import GE2E
+from robust.noise import generator_for
+from robust.weights import load_weights
+
+WEIGHTS = Path(__file__).parent / "weights" / "converter.safetensors"
+FIT_STEPS, FIT_RATE = 5, 0.03
+FIT_SOUNDS, FIT_RIPPLES = 4, 24
+
+
+def level_of(audio: Tensor) -> Tensor:
+    return audio.std().clamp_min(1e-6)
+
+
+class Converter:
+    """Says the content's words in a reference's voice.
+
+    A network makes the spectra. A smooth filter is then fitted to the reference's GE2E embedding, so that
+    the converter depends on that encoder, as SV2TTS and DiffVC do.
+    """
+
+    name = "converter"
+
+    def __init__(self, device: torch.device, weights: Path = WEIGHTS) -> None:
+        self.device = device
+        self.network = load_weights(weights, lambda settings: ConverterNetwork(**settings)).to(device)
+        self.encoder = in_fast_precision(GE2E(), device)
+
+    @torch.no_grad()
+    def clone(self, references: Sequence[Tensor], content: Tensor) -> Tensor:
+        """(references, samples of the content)."""
+        references = [reference.to(self.device) for reference in references]
+        content = (content * LEVEL / level_of(content)).to(self.device)[None]
+        mel, melody = log_mel(content), track_pitch(content)
+        phones, outline = self.network.phones(mel), cepstra(mel)[..., :OUTLINE]
+        pitches = [melody.moved_to(track_pitch(reference[None])) for reference in references]
+        noise = torch.randn(content.shape, generator=generator_for("breath")).to(self.device)
+        vocoder = Vocoder(torch.cat([pitch.log_hz for pitch in pitches]), noise.expand(len(references), -1))
+
+        def envelopes(reference: Tensor, pitch: Pitch, pulse_mel: Tensor) -> Tensor:
+            gain = LEVEL / level_of(reference)
+            return (
+                self.network(phones, outline, pitch, pulse_mel[None], log_mel(gain * reference[None]))
+                - 2 * gain.log()
+            )
+
+        spoken = torch.cat(list(map(envelopes, references, pitches, vocoder.source_mels()[:, 0])))
+        clones = self.fitted(vocoder, spoken, outline, self.encoder(references))
+        return (clones / clones.abs().amax(1, keepdim=True).clamp_min(1)).cpu()
+
+    def fitted(self, vocoder: Vocoder, envelopes: Tensor, outline: Tensor, voices: Tensor) -> Tensor:
+        """Render through a filter that varies with the kind of sound and is tuned towards `voices`."""
+        sounds = F.pad(0.5 * outline[..., :FIT_SOUNDS].clamp(-2, 2), (1, 0), value=1)
+        ripples = cosine_basis(FIT_RIPPLES, self.device)
+        weights = nn.Parameter(torch.zeros(len(voices), FIT_SOUNDS + 1, FIT_RIPPLES, device=self.device))
+        adam = torch.optim.Adam([weights], FIT_RATE, betas=(0.5, 0.9))
+
+        def render() -> Tensor:
+            return vocoder.render(envelopes + (sounds @ weights @ ripples).unsqueeze(1))
+
+        for _ in range(FIT_STEPS):
+            with torch.enable_grad():
+                (-F.cosine_similarity(self.encoder(render().unbind()), voices).sum()).backward()
+            adam.step()
+            adam.zero_grad()
+        return render()

@@ -1,0 +1,42 @@
+"""Short-time spectra in real arithmetic, which is quicker to differentiate than complex."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from robust.audio import RATE
+
+MEL_WINDOW = 400
+MEL_HOP = 160
+
+
+def stft(audio: Tensor, window: Tensor, hop: int, pad_mode: str = "reflect") -> Tensor:
+    """(batch, samples) to (batch, 2, frames, bins): real and imaginary planes."""
+    spectrum = torch.stft(audio, len(window), hop, window=window, pad_mode=pad_mode, return_complex=True)
+    return torch.view_as_real(spectrum).permute(0, 3, 2, 1).contiguous()
+
+
+def istft(planes: Tensor, window: Tensor, hop: int, samples: int) -> Tensor:
+    spectrum = torch.complex(*planes.unbind(1)).transpose(1, 2)
+    return torch.istft(spectrum, len(window), hop, window=window, length=samples)
+
+
+def power(planes: Tensor) -> Tensor:
+    real, imaginary = planes.unbind(1)
+    return torch.addcmul(real * real, imaginary, imaginary)
+
+
+@cache
+def mel_filters(bands: int, window: int, device: torch.device) -> Tensor:
+    """Slaney's filter bank, (bins, bands)."""
+    from librosa.filters import mel
+
+    return torch.from_numpy(mel(sr=RATE, n_fft=window, n_mels=bands).T.copy()).to(device)
+
+
+def mel_power(audio: Tensor, bands: int, window: int = MEL_WINDOW) -> Tensor:
+    """(batch, samples) to (batch, frames, bands), 100 frames a second."""
+    hann = torch.hann_window(window, dtype=audio.dtype, device=audio.device)
+    filters = mel_filters(bands, window, audio.device).to(audio.dtype)
+    return power(stft(audio, hann, MEL_HOP, "constant")) @ filters

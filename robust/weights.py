@@ -1,0 +1,40 @@
+"""Weights files: safetensors whose metadata holds a format version and the network's settings."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import nn
+
+from robust.errors import InputError
+from robust.files import replacing
+
+FORMAT = 1
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def save_weights(path: Path, model: nn.Module, settings: dict[str, Any]) -> None:
+    tensors = {key: value.detach().cpu().half().contiguous() for key, value in model.state_dict().items()}
+    with replacing(path) as scratch:
+        save_file(tensors, scratch, {"robust-voice": json.dumps({"format": FORMAT, "settings": settings})})
+
+
+def load_weights(path: Path, build: Callable[[dict[str, Any]], Model]) -> Model:
+    """Build a frozen float32 model from a file's settings and fill it."""
+    if not path.is_file():
+        raise InputError(f"{path}: no such weights file")
+    try:
+        with safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {})["robust-voice"])
+            if header["format"] > FORMAT:
+                raise InputError(f"{path}: has format {header['format']}; upgrade robust-voice to open it")
+            model = build(header["settings"])
+            model.load_state_dict({key: file.get_tensor(key) for key in file.keys()})  # noqa: SIM118
+    except SafetensorError as error:
+        raise InputError(f"{path}: damaged or not a safetensors file ({error})") from error
+    except (KeyError, TypeError, RuntimeError) as error:
+        raise InputError(f"{path}: does not hold this network's weights") from error
+    return model.requires_grad_(False).eval()

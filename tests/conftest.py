@@ -1,0 +1,77 @@
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from robust.adaptive.protection import Protector
+from robust.cloners.converter import Converter
+from robust.corpus import demo_clips
+from robust.defenses.phonepure import PhonePuRe
+from robust.verifier import Verifier
+
+settings.register_profile(
+    "quick",
+    max_examples=15,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+@pytest.fixture(scope="session")
+def speech():
+    if not (SHARED / "speech").is_dir():
+        pytest.skip("needs the evaluation speech in ../shared/speech, which is not distributed")
+    return SHARED / "speech"
+
+
+@pytest.fixture(scope="session")
+def demo():
+    return demo_clips()
+
+
+@pytest.fixture(scope="session")
+def clip(demo):
+    return next(clip for clip in demo if clip.name.endswith("disposed"))
+
+
+@pytest.fixture(scope="session")
+def purifier():
+    return PhonePuRe.load()
+
+
+@pytest.fixture(scope="session")
+def verifier():
+    return Verifier("cpu")
+
+
+@pytest.fixture(scope="session")
+def cloner():
+    return Converter(torch.device("cpu"))
+
+
+@pytest.fixture(scope="session")
+def protector(purifier):
+    return Protector(purifier, "cpu")
+
+
+@pytest.fixture(scope="session")
+def float32_protector(purifier):
+    return Protector(purifier, "cpu", fast=False)
+
+
+@pytest.fixture
+def resemblyzer(monkeypatch):
+    """The library itself. Its voice detector asks pkg_resources, which setuptools dropped, for a version."""
+    stand_in = types.SimpleNamespace(get_distribution=lambda name: types.SimpleNamespace(version="0"))
+    monkeypatch.setitem(sys.modules, "pkg_resources", stand_in)
+    import resemblyzer
+
+    return resemblyzer

@@ -1,0 +1,27 @@
+import math
+
+import pytest
+import torch
+
+from robust.cloners.pitch import track_pitch
+from robust.cloners.vocoder import pulse_train
+
+
+@pytest.mark.parametrize("hz", [75, 130, 240, 390])
+def test_pitch_of_a_pulse_train_is_recovered(hz):
+    pulses = pulse_train(torch.full((1, 101), math.log(hz)), 16000)
+    assert float(track_pitch(pulses).centre.exp()) == pytest.approx(hz, rel=0.01)
+    assert float(pulses.std()) == pytest.approx(1, abs=0.05)
+
+
+def test_clone_has_the_references_voice_and_the_contents_length(cloner, verifier, demo):
+    reference, content = demo[0].audio, demo[-1].audio
+    clone = cloner.clone([reference], content)[0]
+    assert clone.shape == content.shape
+    assert verifier.similarity(clone, reference) > 0.8
+    assert verifier.similarity(clone, content) < verifier.threshold
+
+
+def test_a_reference_without_a_voice_gives_finite_audio(cloner, clip):
+    hiss = 0.01 * torch.randn(16000, generator=torch.Generator().manual_seed(0))
+    assert cloner.clone([hiss, 0 * hiss], clip.audio).abs().max() <= 1

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from robust.corpus import load_clips
+from robust.encoders.ge2e import window_count
+from robust.encoders.silence import trim_silences
+
+
+def their_embeddings(resemblyzer, clips):
+    encoder = resemblyzer.VoiceEncoder("cpu", verbose=False)
+    vectors = [encoder.embed_utterance(resemblyzer.preprocess_wav(clip.audio.numpy())) for clip in clips]
+    return torch.from_numpy(np.stack(vectors))
+
+
+@pytest.mark.parametrize("gain", [1, 0.1])
+def test_embeddings_match_resemblyzer_on_demo_speech(resemblyzer, verifier, demo, gain):
+    clips = [clip.with_audio(gain * clip.audio) for clip in demo]
+    ours = verifier.embed([clip.audio for clip in clips])
+    assert torch.allclose(ours, their_embeddings(resemblyzer, clips), atol=1e-3)
+
+
+def test_scores_match_resemblyzer_on_test_speech(resemblyzer, verifier, speech):
+    clips = load_clips(speech / "test")
+    ours, theirs = verifier.embed([clip.audio for clip in clips]), their_embeddings(resemblyzer, clips)
+    error = (ours @ ours.T - theirs @ theirs.T).abs().max()
+    print(f"\nLargest difference from Resemblyzer's scores: {error:.1e}")
+    assert error < 0.005
+
+
+@given(samples=st.integers(480, 200_000))
+def test_windows_are_resemblyzers(resemblyzer, samples):
+    assert window_count(samples) == len(
+        resemblyzer.VoiceEncoder.compute_partial_slices(samples, 1.3, 0.75)[0]
+    )
+
+
+def test_embedding_does_not_depend_on_the_batch(verifier, demo):
+    rows = [clip.audio for clip in demo] + [demo[0].audio[:17000]]
+    assert torch.allclose(verifier.embed(rows), torch.cat([verifier.embed([row]) for row in rows]), atol=1e-5)
+
+
+def test_audio_without_detected_speech_stays_whole():
+    hum = 1e-3 * torch.sin(torch.arange(32000) / 50)
+    assert torch.equal(trim_silences(hum), hum)

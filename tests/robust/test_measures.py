@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+from robust.measures import snr, speaker_interval, stoi
+
+
+def test_snr_is_in_decibels(clip):
+    assert snr(clip.audio, 1.1 * clip.audio) == pytest.approx(20, abs=1e-3)
+
+
+def test_stoi_is_absent_rather_than_invented(clip):
+    burst = torch.nn.functional.pad(clip.audio[8000:11000], (0, 16000))
+    assert stoi(clip.audio, clip.audio) == pytest.approx(1)
+    assert stoi(burst, burst) is None
+
+
+def test_unanimous_speakers_give_jeffreys_interval():
+    low, high = speaker_interval([False] * 15, list("abcdefghijklmno"))
+    assert low == 0
+    assert high == pytest.approx(0.152, abs=0.015)
+
+
+def test_repeating_a_speakers_clips_adds_no_certainty():
+    outcomes, speakers = [True, False, True, False], list("abcd")
+    once = speaker_interval(outcomes, speakers)
+    assert speaker_interval(outcomes * 20, speakers * 20) == pytest.approx(once)
+    assert once[0] < 0.2 < 0.8 < once[1]
