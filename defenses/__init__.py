@@ -1,0 +1,1 @@
+"""Purifiers: what an impostor runs to wash a protection out."""

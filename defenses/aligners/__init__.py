@@ -1,0 +1,1 @@
+"""Forced aligners, which say when each phone is spoken."""

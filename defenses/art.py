@@ -1,0 +1,93 @@
+"""Any purifier as a preprocessor for the Adversarial Robustness Toolbox."""
+
+from collections import deque
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from art.defences.preprocessor.preprocessor import PreprocessorPyTorch
+from torch import Tensor
+
+from robust.batching import batch_samples, batches
+from robust.corpus import Clip
+from robust.defenses.purifier import Purifier
+from robust.devices import in_fast_precision
+from robust.errors import InputError
+from robust.noise import Noise
+
+SAME_CLIP = 0.3  # waveform cosine: 0 for other speech, and over 0.3 even under noise 10 dB louder
+REMEMBERED_CLIPS = 256
+
+
+def as_rows(x: np.ndarray | Tensor) -> Tensor:
+    if x.ndim != 2:
+        raise InputError(f"x: expected (clips, samples) of 16 kHz audio, not shape {tuple(x.shape)}")
+    rows = torch.as_tensor(x)
+    if not rows.is_floating_point():
+        raise InputError(f"x: expected floats in [-1, 1], not {x.dtype}")
+    if not rows.isfinite().all():
+        raise InputError("x: has non-finite samples (NaN or infinity)")
+    return rows.float()
+
+
+class PurifierDefense(PreprocessorPyTorch):
+    """Purifies (clips, samples) with fresh noise at each call. Wrap the purifier in `BPDA` for that gradient.
+
+    Calls that need a gradient use the optimiser's noise stream, and bfloat16 where that is `fast`.
+    All others use float32 and the scoring stream.
+    """
+
+    params = ["seed"]  # noqa: RUF012
+
+    def __init__(
+        self, purifier: Purifier, seed: int = 0, fast: bool = True, device_type: str = "gpu"
+    ) -> None:
+        super().__init__(device_type=device_type, is_fitted=True, apply_fit=False, apply_predict=True)
+        self.purifier, self.seed = purifier.to(self.device), seed
+        self.for_gradients = in_fast_precision(purifier, self.device) if fast else self.purifier
+        self._enrolled: list[tuple[Tensor, Tensor]] = []
+        self._met: deque[tuple[Tensor, Tensor]] = deque(maxlen=REMEMBERED_CLIPS)
+        self._calls = count()
+
+    def enrol(self, x: np.ndarray, transcripts: Sequence[str | None]) -> None:
+        """Align clean clips to their words. ART passes rows without names, so each finds its nearest clip."""
+        if len(x) != len(transcripts):
+            raise InputError(f"transcripts: expected one for each of {len(x)} clips, not {len(transcripts)}")
+        for index, (row, text) in enumerate(zip(as_rows(x), transcripts, strict=True)):
+            self._enrolled.append(self._entry(Clip(f"x[{index}]", row, text=text)))
+
+    def _entry(self, clip: Clip) -> tuple[Tensor, Tensor]:
+        return F.normalize(clip.audio, dim=0), self.purifier.guide(clip).to(self.device)
+
+    def guidance_for(self, row: Tensor) -> Tensor:
+        """A row like no enrolled clip is recognised and aligned when first met."""
+        row = row.detach().cpu()
+        unit = F.normalize(row, dim=0)
+        for entries in (self._enrolled, self._met):
+            scored = [
+                (float(audio @ unit), guidance) for audio, guidance in entries if len(audio) == len(row)
+            ]
+            score, guidance = max(scored, key=lambda pair: pair[0], default=(0.0, row))
+            if score >= SAME_CLIP:
+                return guidance
+        self._met.append(self._entry(Clip("x", row)))
+        return self._met[-1][1]
+
+    def forward(self, x: Tensor, y: Any = None) -> tuple[Tensor, Any]:
+        rows, call, purified = as_rows(x), next(self._calls), []
+        optimising = torch.is_grad_enabled() and rows.requires_grad
+        for batch in batches(range(len(rows)), lambda _: rows.shape[1], batch_samples(self.device)):
+            audio = rows[batch[0] : batch[-1] + 1]
+            guidance = torch.stack([self.guidance_for(row) for row in audio])
+            if optimising:
+                purified.append(
+                    self.for_gradients(audio, guidance, Noise.for_optimising(self.seed, "art", call, batch))
+                )
+            else:
+                purified.append(
+                    self.purifier(audio, guidance, Noise.for_scoring(self.seed, f"art {call}", batch))
+                )
+        return torch.cat(purified), y

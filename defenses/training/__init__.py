@@ -1,0 +1,1 @@
+"""Training of PhonePuRe's two stages."""
