@@ -1,0 +1,1 @@
+"""Protection that looks through a purifier."""

@@ -1,0 +1,80 @@
+"""Our protection as an evasion attack for the Adversarial Robustness Toolbox."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from art.attacks.attack import EvasionAttack
+from art.defences.preprocessor.preprocessor import PreprocessorPyTorch
+from torch import Tensor
+
+from robust.adaptive.art_estimator import SpeakerVerifier
+from robust.adaptive.protection import Protector
+from robust.adaptive.settings import Settings
+from robust.corpus import Clip
+from robust.defenses.art import PurifierDefense, as_rows
+from robust.defenses.purifier import Purifier
+from robust.errors import InputError
+from robust.noise import Noise, seed_for
+
+
+class PreprocessorChain(Purifier):
+    """An estimator's preprocessors as one purifier. It has no weights of its own to copy or convert."""
+
+    def __init__(self, steps: list[PreprocessorPyTorch]) -> None:
+        super().__init__()
+        self.steps = [step for step in steps if step.apply_predict]
+
+    def __deepcopy__(self, memo: object) -> "PreprocessorChain":
+        return self
+
+    def forward(self, audio: Tensor, guidance: Tensor, noise: Noise) -> Tensor:
+        for step in self.steps:
+            if isinstance(step, PurifierDefense):
+                # Every row is a draw of one clip.
+                audio = step.for_gradients(audio, step.guidance_for(audio[0]).expand(len(audio), -1), noise)
+                noise = Noise([seed_for(seed) for seed in noise.seeds])
+            else:
+                audio = step.forward(audio.contiguous(), None)[0]
+        return audio
+
+
+class AdaptiveProtection(EvasionAttack):
+    """Protects (clips, samples) against the estimator's whole chain. Options are those of `Settings`."""
+
+    attack_params = [*EvasionAttack.attack_params, *asdict(Settings())]  # noqa: RUF012
+    _estimator_requirements = (SpeakerVerifier,)
+
+    def __init__(self, estimator: SpeakerVerifier, **options: Any) -> None:
+        super().__init__(estimator=estimator)
+        settings = Settings(**{"eot": estimator.eot, **options})
+        self.set_params(**{**asdict(settings), "targeted": settings.needs_decoy})
+        self.decoys: list[str] = []
+
+    def settings(self) -> Settings:
+        return Settings(**{name: getattr(self, name) for name in asdict(Settings())})
+
+    def _check_params(self) -> None:
+        self.settings()
+
+    def generate(self, x: np.ndarray, y: np.ndarray | None = None, **kwargs: Any) -> np.ndarray:
+        """Each row is moved away from its own clean voice.
+
+        When targeted, `y` names enrolled speakers as decoys; without it they are chosen. Either way,
+        `decoys` then holds their names.
+        """
+        if kwargs:
+            raise InputError(f"generate: unknown options {', '.join(kwargs)}")
+        clips = [Clip(f"x[{index}]", row) for index, row in enumerate(as_rows(x))]
+        estimator, settings, decoys = self.estimator, self.settings(), None
+        chain = PreprocessorChain(estimator.preprocessing_operations)
+        protector = Protector(chain, estimator.device, estimator.fast)
+        if settings.needs_decoy and y is None:
+            decoys = protector.choose_decoys(clips)
+        elif settings.needs_decoy:
+            speakers = estimator.one_hot(y).argmax(1)
+            if len(speakers) != len(clips) or speakers.max() >= len(estimator.enrolment):
+                raise InputError("y: expected an enrolled speaker for each row of x")
+            decoys = [Clip(f"enrolment[{index}]", estimator.enrolment[index]) for index in speakers]
+        self.decoys = [decoy.name for decoy in decoys or []]
+        return np.stack([clip.audio.numpy() for clip in protector.protect(clips, settings, decoys)])

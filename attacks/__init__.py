@@ -1,0 +1,1 @@
+"""Protections: the descent loop, its losses, update rules and decoys."""

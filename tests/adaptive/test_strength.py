@@ -1,0 +1,57 @@
+"""Seeded regression tests on how well protection survives. Scoring noise is never seen by the optimiser."""
+
+import pytest
+import torch
+
+from robust.adaptive.settings import Settings
+from robust.noise import Noise
+
+
+@pytest.fixture(scope="module")
+def strength(protector, purifier, verifier, demo):
+    clips = [demo[2], demo[4]]
+
+    def measure(**settings):
+        """Mean similarity to the clean clips: unpurified, and purified."""
+        plain, purified = [], []
+        for clean, protected in zip(clips, protector.protect(clips, Settings(**settings)), strict=True):
+            draws = purifier.draws(
+                protected.audio, purifier.guide(protected), Noise.for_scoring(0, clean.name, range(4))
+            )
+            scores = verifier.embed([protected.audio, *draws]) @ verifier.embed([clean.audio])[0]
+            plain.append(scores[0])
+            purified.append(scores[1:].mean())
+        found = float(torch.stack(plain).mean()), float(torch.stack(purified).mean())
+        print(settings, found)
+        return found
+
+    return measure
+
+
+def test_purification_undoes_non_adaptive_protection(strength):
+    plain, purified = strength(gradient="none", steps=20)
+    assert plain < 0.3
+    assert purified > 0.72
+
+
+@pytest.mark.parametrize(("gradient", "bound"), [("bpda", 0.6), ("exact", 0.55)])
+def test_adaptive_protection_survives(strength, gradient, bound):
+    plain, purified = strength(gradient=gradient, eot=4, steps=20)
+    assert plain < 0.5
+    assert purified < bound
+
+
+def test_more_draws_protect_better(strength):
+    """Fails if the draws share their noise or only one of them counts."""
+    assert strength(eot=8, steps=8)[1] < strength(eot=1, steps=8)[1] - 0.03
+
+
+@pytest.mark.parametrize("method", ["adaptive", "attackvc"])
+def test_targeted_protection_approaches_its_decoy(protector, verifier, clip, method):
+    (decoy,) = protector.choose_decoys([clip])
+    (protected,) = protector.protect([clip], Settings(method, "none", steps=40, targeted=True))
+    assert decoy.speaker != clip.speaker
+    assert (
+        verifier.similarity(protected.audio, decoy.audio) > verifier.similarity(clip.audio, decoy.audio) + 0.2
+    )
+    assert verifier.similarity(protected.audio, clip.audio) < verifier.threshold
