@@ -1,0 +1,1 @@
+"""What users run: commands, sweeps, run folders and benchmarks."""

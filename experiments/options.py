@@ -1,0 +1,49 @@
+"""Options that several commands share."""
+
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
+from pathlib import Path
+
+from robust.errors import InputError
+
+GRADIENT_HELP = "none ignores the purifier, bpda runs it forward only, exact differentiates it"
+EPS_HELP = "the most that any sample may change, in (0, 1]"
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"expected a whole number of 1 or more, not {text!r}")
+    return int(text)
+
+
+def check_decoys_are_used(decoys: Path | None, targeted: bool) -> None:
+    if decoys and not targeted:
+        raise InputError(f"--decoys {decoys}: this protection aims at no decoy; add --targeted")
+
+
+def add_files(parser: ArgumentParser) -> None:
+    parser.add_argument("source", type=Path, metavar="IN", help="an audio file or a folder of them")
+    parser.add_argument("--out", type=Path, required=True, help="a folder, which will mirror IN")
+
+
+def add_runtime(parser: ArgumentParser) -> None:
+    parser.add_argument("--seed", type=int, default=0, help="for every random choice (default: 0)")
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda where there is one)")
+
+
+def add_weights(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--weights", default="compact", help="the purifier's: compact (the default), or a folder from `train`"
+    )
+
+
+def add_method(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--method", default="adaptive", help="adaptive (the default), or attackvc: the paper's recipe"
+    )
+    parser.add_argument("--steps", type=count, help="gradient steps (default: 40, and 150 for attackvc)")
+    parser.add_argument(
+        "--targeted", action=BooleanOptionalAction, help="aim at a decoy's voice (default: only for attackvc)"
+    )
+    parser.add_argument(
+        "--decoys", type=Path, help="clips to pick decoys from (default: the inputs and the demo speech)"
+    )

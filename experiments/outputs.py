@@ -1,0 +1,50 @@
+"""The output folder of `protect`, `purify` or `clone`."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from robust.corpus import Clip, output_paths, save_clip
+from robust.errors import InputError
+from robust.experiments.folders import check_outside
+from robust.files import write_text
+
+
+class Outputs:
+    """Each output is a .wav, a .txt of its words and a .json of how it was made."""
+
+    def __init__(
+        self, command: str, folder: Path, clips: Sequence[Clip], sources: Sequence[Path | None]
+    ) -> None:
+        """Refuses at once to replace anything but this command's own earlier outputs."""
+        self.command, self.folder = command, folder
+        check_outside(folder, sources)
+        files = [
+            path.resolve() for path in (*sources, *(clip.path for clip in clips)) if path and path.is_file()
+        ]
+        inputs = {path.with_suffix("") for path in files}
+        for clip in clips:
+            audio, text = output_paths(clip, folder)
+            if audio.resolve().with_suffix("") in inputs:
+                raise InputError(f"{audio}: would take an input's place; choose another --out")
+            existing = [path for path in (audio, text, self.record(clip)) if path.exists()]
+            if existing and not self.made_before(clip):
+                raise InputError(
+                    f"{existing[0]}: exists, and `{command}` did not make it; choose another --out"
+                )
+
+    def record(self, clip: Clip) -> Path:
+        return self.folder / f"{clip.name}.json"
+
+    def made_before(self, clip: Clip) -> bool:
+        try:
+            return bool(json.loads(self.record(clip).read_bytes())["command"] == self.command)
+        except (OSError, ValueError, KeyError, TypeError):
+            return False
+
+    def save(self, clip: Clip, **facts: Any) -> None:
+        write_text(
+            self.record(clip), json.dumps({"command": self.command, **facts}, indent=1, ensure_ascii=False)
+        )
+        save_clip(clip, self.folder)

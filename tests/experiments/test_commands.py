@@ -1,0 +1,113 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from robust.__main__ import main
+from robust.audio import read_audio, write_audio
+from robust.cloners.converter import Converter
+from robust.defenses.phonepure import PhonePuRe
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch, clip):
+    (tmp_path / "in" / "ann").mkdir(parents=True)
+    shutil.copy(clip.path, tmp_path / "in/ann/a b.flac")
+    (tmp_path / "in/ann/a b.txt").write_text(clip.text)
+    monkeypatch.chdir(tmp_path)
+
+
+def test_protect_purify_clone(tmp_path, clip, demo):
+    assert (
+        main(
+            ["protect", "in", "--out", "protected", "--method", "attackvc", "--steps", "2", "--eps", "0.004"]
+        )
+        == 0
+    )
+    assert main(["purify", "protected", "--out", "purified"]) == 0
+    assert main(["clone", "purified", "--out", "clones", "--content", str(demo[-1].path)]) == 0
+    protected, purified, clone = (
+        read_audio(tmp_path / name / "ann/a b.wav") for name in ("protected", "purified", "clones")
+    )
+    assert 0.003 < (protected.double() - clip.audio).abs().max() <= 0.004
+    assert json.loads((tmp_path / "protected/ann/a b.json").read_text())["decoy"].startswith("demo/")
+    assert (len(purified), len(clone)) == (len(clip.audio), len(demo[-1].audio))
+    assert (tmp_path / "purified/ann/a b.txt").read_text().strip() == clip.text
+    assert (tmp_path / "clones/ann/a b.txt").read_text().strip() == demo[-1].text
+    assert main(["purify", "protected", "--out", "purified", "--seed", "1"]) == 0
+    assert not torch.equal(read_audio(tmp_path / "purified/ann/a b.wav"), purified)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("adaptive --eot 0", "--eot: expected a whole number"),
+        ("adaptive --eps 0.01 nan", "eps nan"),
+        ("adaptive --eps 8", "eps 8"),
+        ("adaptive --gradient adjoint", "gradient adjoint"),
+        ("adaptive --method magic", "method magic"),
+        ("adaptive --device cuda:99", "device cuda:99"),
+        ("adaptive --weights nowhere", "weights nowhere"),
+        ("adaptive --data nowhere", "nowhere: no such file"),
+        ("adaptive --out in", "already holds other files"),
+        ("adaptive --data in --out in/run", "inside the input folder"),
+        ("adaptive --decoys in", "--targeted"),
+        ("protect in --out out --steps -1", "--steps"),
+        ("protect in --out out --targeted --decoys in", "every decoy is the same speaker"),
+        ("protect in --out in", "inside the input folder"),
+        ("clone in --out out --content in", "same speaker"),
+        ("speed --seconds 0.1", "--seconds: too short"),
+        ("train --model cloner --data in --out out", "clips of 7 s"),
+    ],
+)
+def test_senseless_options_get_one_line_and_write_nothing(tmp_path, capsys, command, message):
+    before = set(tmp_path.rglob("*"))
+    assert main(command.split()) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert set(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize("command", ["adaptive --data", "protect", "purify", "clone", "train --data"])
+def test_one_bad_clip_stops_everything_first(tmp_path, capsys, command):
+    write_audio(tmp_path / "in/z.wav", torch.zeros(32000))
+    assert main([*command.split(), "in", "--out", "out"]) == 2
+    assert capsys.readouterr().err == "robust-voice: error: in/z.wav: is silent\n"
+    assert not (tmp_path / "out").exists()
+
+
+def test_inputs_and_strangers_files_are_never_replaced(tmp_path, capsys):
+    assert main(["purify", "in/ann/a b.flac", "--out", "in/ann"]) == 2
+    (tmp_path / "out/ann").mkdir(parents=True)
+    (tmp_path / "out/ann/a b.wav").write_text("precious")
+    assert main(["purify", "in", "--out", "out"]) == 2
+    assert "did not make it" in capsys.readouterr().err
+    assert (tmp_path / "out/ann/a b.wav").read_text() == "precious"
+
+
+def test_trained_weights_load_and_run(tmp_path, clip):
+    write_audio(tmp_path / "in/long.wav", clip.audio.repeat(3))
+    (tmp_path / "in/long.txt").write_text(3 * f"{clip.text} ")
+    assert main(["train", "--data", "in", "--out", "mine", "--steps", "2", "--stage1-steps", "2"]) == 0
+    assert main(["train", "--data", "in", "--out", "voice", "--steps", "2", "--model", "cloner"]) == 0
+    assert PhonePuRe.load("mine").purify(clip).audio.isfinite().all()
+    assert (
+        Converter(torch.device("cpu"), tmp_path / "voice/converter.safetensors")
+        .clone([clip.audio], clip.audio)
+        .isfinite()
+        .all()
+    )
+
+
+def test_speed_compares_equal_gradients(capsys):
+    assert main(["speed", "--eot", "4", "--seconds", "2", "--repeats", "1"]) == 0
+    (row,) = (line.split() for line in capsys.readouterr().out.splitlines() if line.split()[:2] == ["2", "4"])
+    assert float(row[5]) > 0.9
+
+
+def test_help_does_not_wait_for_torch():
+    code = "import sys, robust.__main__; assert not {'torch', 'art', 'matplotlib'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
