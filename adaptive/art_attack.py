@@ -12,7 +12,7 @@ from robust.adaptive.art_estimator import SpeakerVerifier
 from robust.adaptive.protection import Protector
 from robust.adaptive.settings import Settings
 from robust.corpus import Clip
-from robust.defenses.art import PurifierDefense, as_rows
+from robust.defenses.art import PurifierDefense, as_rows, chain_bytes_per_sample
 from robust.defenses.purifier import Purifier
 from robust.errors import InputError
 from robust.noise import Noise, seed_for
@@ -24,6 +24,10 @@ class PreprocessorChain(Purifier):
     def __init__(self, steps: list[PreprocessorPyTorch]) -> None:
         super().__init__()
         self.steps = [step for step in steps if step.apply_predict]
+
+    @property
+    def bytes_per_sample(self) -> int:
+        return chain_bytes_per_sample(self.steps)
 
     def __deepcopy__(self, memo: object) -> "PreprocessorChain":
         return self

@@ -14,7 +14,7 @@ from robust.adaptive.settings import check_count
 from robust.attacks.descent import check_gradient
 from robust.audio import check_audio
 from robust.batching import batch_samples, batches
-from robust.defenses.art import as_rows
+from robust.defenses.art import as_rows, chain_bytes_per_sample
 from robust.devices import choose_device, in_fast_precision
 from robust.verifier import Verifier
 
@@ -130,7 +130,8 @@ class SpeakerVerifier(PyTorchClassifier):
         rows, labels = as_rows(x).detach().to(self.device), torch.from_numpy(self.one_hot(y)).to(self.device)
         total = torch.zeros_like(rows)
         passes = (row for row in range(len(rows)) for _ in range(self.eot))
-        for batch in batches(passes, lambda _: rows.shape[1], batch_samples(self.device)):
+        limit = batch_samples(self.device, chain_bytes_per_sample(self.preprocessing_operations))
+        for batch in batches(passes, lambda _: rows.shape[1], limit):
             index = torch.tensor(batch, device=self.device)
             total.index_add_(
                 0, index, super().loss_gradient(rows[index], labels[index], training_mode, **kwargs)

@@ -1,5 +1,7 @@
 """Backward-pass differentiable approximation (Athalye et al., ICML 2018)."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -15,8 +17,12 @@ class BPDA(Purifier):
         super().__init__()
         self.purifier = purifier
 
-    def guide(self, clip: Clip) -> Tensor:
-        return self.purifier.guide(clip)
+    @property
+    def bytes_per_sample(self) -> int:
+        return self.purifier.bytes_per_sample
+
+    def guides(self, clips: Sequence[Clip]) -> list[Tensor]:
+        return self.purifier.guides(clips)
 
     def forward(self, audio: Tensor, guidance: Tensor, noise: Noise) -> Tensor:
         with torch.no_grad():

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from robust.attacks.losses import Loss
 from robust.batching import batches
 from robust.defenses.purifier import Purifier
+from robust.encoders.silence import EarlierSilences, trim_silences
 from robust.noise import Noise
 
 
@@ -42,9 +43,12 @@ class ExpectedLoss:
     unpurified_weight: float
     seed: int
     batch_samples: int
+    earlier_silences: EarlierSilences | None = None
 
     def gradients(self, subjects: Sequence[Subject], audio: Sequence[Tensor], step: int) -> list[Tensor]:
         leaves = [row.detach().requires_grad_() for row in audio]
+        if self.earlier_silences:
+            self.earlier_silences.begin_step()
         with torch.enable_grad():
             for batch in batches(
                 self.views(len(leaves)), lambda view: len(leaves[view.clip]), self.batch_samples
@@ -72,8 +76,8 @@ class ExpectedLoss:
             draws = [view.draw for view in group if view.draw is not None]
             noise = Noise.for_optimising(self.seed, subjects[clip].name, step, draws)
             rows += self.purifier.draws(audio[clip], subjects[clip].guidance, noise).unbind()
-        embeddings = self.encoder(rows)
+        embeddings = self.encoder(rows, self.earlier_silences or trim_silences)
         owners = torch.stack([subjects[view.clip].owner for view in batch])
         decoys = [decoy for view in batch if (decoy := subjects[view.clip].decoy) is not None]
         losses = self.loss(embeddings, owners, torch.stack(decoys) if decoys else None)
-        return losses @ losses.new_tensor([view.weight for view in batch])
+        return losses @ torch.tensor([view.weight for view in batch]).to(losses, non_blocking=True)

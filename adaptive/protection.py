@@ -13,8 +13,10 @@ from robust.attacks.methods import METHODS
 from robust.audio import check_audio
 from robust.batching import batch_samples, batches
 from robust.corpus import Clip, demo_clips
+from robust.defenses.acceleration import accelerated
 from robust.defenses.purifier import Purifier
 from robust.devices import in_fast_precision
+from robust.encoders.silence import EarlierSilences
 from robust.errors import InputError
 from robust.progress import Advance, ignore
 from robust.strangers import Strangers
@@ -22,14 +24,14 @@ from robust.verifier import Verifier
 
 
 class Protector:
-    """Optimises against one purifier and the verifier's encoder, in bfloat16 where that is `fast`."""
+    """Optimises against one purifier and the verifier's encoder. Without `fast`, all is plain float32."""
 
     def __init__(
         self, purifier: Purifier, device: str | torch.device | None = None, fast: bool = True
     ) -> None:
         self.verifier = Verifier(device)
-        self.device = self.verifier.device
-        self.purifier = in_fast_precision(purifier, self.device) if fast else purifier.to(self.device)
+        self.device, self.fast = self.verifier.device, fast
+        self.purifier = accelerated(purifier, self.device) if fast else purifier.to(self.device)
         self.encoder = (
             in_fast_precision(self.verifier.encoder, self.device) if fast else self.verifier.encoder
         )
@@ -56,15 +58,15 @@ class Protector:
         aims: Sequence[Clip | None] = [None] * len(clips)
         if settings.needs_decoy:
             aims = decoys or self.choose_decoys(clips)
-        pairs = zip(clips, aims, strict=True)
-        for group in batches(pairs, lambda pair: len(pair[0].audio), batch_samples(self.device)):
-            yield from self.protect_together(group, settings, advance)
+        guides = self.purifier.guides(clips) if settings.draws else [torch.empty(0)] * len(clips)
+        for group in batches(range(len(clips)), lambda i: len(clips[i].audio), self.batch_samples(settings)):
+            subjects = [self.subject(clips[i], guides[i], aims[i]) for i in group]
+            yield from self.protect_together([clips[i] for i in group], subjects, settings, advance)
 
     def protect_together(
-        self, pairs: Sequence[tuple[Clip, Clip | None]], settings: Settings, advance: Advance
+        self, clips: Sequence[Clip], subjects: Sequence[Subject], settings: Settings, advance: Advance
     ) -> list[Clip]:
-        clips, objective = [clip for clip, _ in pairs], self.objective(settings)
-        subjects = [self.subject(clip, decoy, guided=settings.draws > 0) for clip, decoy in pairs]
+        objective = self.objective(settings)
 
         def gradients(audio: list[Tensor], step: int) -> list[Tensor]:
             found = objective.gradients(subjects, audio, step)
@@ -84,15 +86,18 @@ class Protector:
             draws=settings.draws,
             unpurified_weight=method.unpurified_weight if settings.draws else 1,
             seed=settings.seed,
-            batch_samples=batch_samples(self.device),
+            batch_samples=self.batch_samples(settings),
+            earlier_silences=EarlierSilences() if self.fast and self.device.type == "cuda" else None,
         )
 
+    def batch_samples(self, settings: Settings) -> int:
+        return batch_samples(self.device, self.purifier.bytes_per_sample if settings.draws else 0)
+
     @torch.no_grad()
-    def subject(self, clip: Clip, decoy: Clip | None = None, guided: bool = True) -> Subject:
+    def subject(self, clip: Clip, guidance: Tensor, decoy: Clip | None = None) -> Subject:
         def embedding(of: Clip) -> Tensor:
             return self.verifier.encoder([of.audio.to(self.device)])[0]
 
-        guidance = self.purifier.guide(clip) if guided else torch.empty(0)
         return Subject(
             clip.name, guidance.to(self.device), embedding(clip), embedding(decoy) if decoy else None
         )

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from robust.batching import batch_samples, batches
 from robust.corpus import Clip
+from robust.defenses.acceleration import accelerated
 from robust.defenses.purifier import Purifier
-from robust.devices import in_fast_precision
 from robust.errors import InputError
 from robust.noise import Noise
 
@@ -33,6 +33,10 @@ def as_rows(x: np.ndarray | Tensor) -> Tensor:
     return rows.float()
 
 
+def chain_bytes_per_sample(steps: Sequence[object]) -> int:
+    return sum(step.for_gradients.bytes_per_sample for step in steps if isinstance(step, PurifierDefense))
+
+
 class PurifierDefense(PreprocessorPyTorch):
     """Purifies (clips, samples) with fresh noise at each call. Wrap the purifier in `BPDA` for that gradient.
 
@@ -47,7 +51,7 @@ class PurifierDefense(PreprocessorPyTorch):
     ) -> None:
         super().__init__(device_type=device_type, is_fitted=True, apply_fit=False, apply_predict=True)
         self.purifier, self.seed = purifier.to(self.device), seed
-        self.for_gradients = in_fast_precision(purifier, self.device) if fast else self.purifier
+        self.for_gradients = accelerated(purifier, self.device) if fast else self.purifier
         self._enrolled: list[tuple[Tensor, Tensor]] = []
         self._met: deque[tuple[Tensor, Tensor]] = deque(maxlen=REMEMBERED_CLIPS)
         self._calls = count()
@@ -56,11 +60,12 @@ class PurifierDefense(PreprocessorPyTorch):
         """Align clean clips to their words. ART passes rows without names, so each finds its nearest clip."""
         if len(x) != len(transcripts):
             raise InputError(f"transcripts: expected one for each of {len(x)} clips, not {len(transcripts)}")
-        for index, (row, text) in enumerate(zip(as_rows(x), transcripts, strict=True)):
-            self._enrolled.append(self._entry(Clip(f"x[{index}]", row, text=text)))
+        rows = enumerate(zip(as_rows(x), transcripts, strict=True))
+        self._enrolled += self._entries([Clip(f"x[{index}]", row, text=text) for index, (row, text) in rows])
 
-    def _entry(self, clip: Clip) -> tuple[Tensor, Tensor]:
-        return F.normalize(clip.audio, dim=0), self.purifier.guide(clip).to(self.device)
+    def _entries(self, clips: Sequence[Clip]) -> list[tuple[Tensor, Tensor]]:
+        guided = zip(clips, self.purifier.guides(clips), strict=True)
+        return [(F.normalize(clip.audio, dim=0), guidance.to(self.device)) for clip, guidance in guided]
 
     def guidance_for(self, row: Tensor) -> Tensor:
         """A row like no enrolled clip is recognised and aligned when first met."""
@@ -73,13 +78,14 @@ class PurifierDefense(PreprocessorPyTorch):
             score, guidance = max(scored, key=lambda pair: pair[0], default=(0.0, row))
             if score >= SAME_CLIP:
                 return guidance
-        self._met.append(self._entry(Clip("x", row)))
+        self._met += self._entries([Clip("x", row)])
         return self._met[-1][1]
 
     def forward(self, x: Tensor, y: Any = None) -> tuple[Tensor, Any]:
         rows, call, purified = as_rows(x), next(self._calls), []
         optimising = torch.is_grad_enabled() and rows.requires_grad
-        for batch in batches(range(len(rows)), lambda _: rows.shape[1], batch_samples(self.device)):
+        limit = batch_samples(self.device, self.purifier.bytes_per_sample)
+        for batch in batches(range(len(rows)), lambda _: rows.shape[1], limit):
             audio = rows[batch[0] : batch[-1] + 1]
             guidance = torch.stack([self.guidance_for(row) for row in audio])
             if optimising:

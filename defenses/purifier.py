@@ -1,6 +1,7 @@
 """What every purifier offers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +14,17 @@ from robust.noise import Noise
 class Purifier(nn.Module, ABC):
     """A pure function of audio, guidance and replayable noise."""
 
+    @property
+    def bytes_per_sample(self) -> int:
+        """The least memory that its gradient needs for a sample of audio, which sizes the batches."""
+        return 0
+
+    def guides(self, clips: Sequence[Clip]) -> list[Tensor]:
+        """What `forward` needs to know about each clip, found once: for PhonePuRe, its phones."""
+        return [torch.empty(0) for _ in clips]
+
     def guide(self, clip: Clip) -> Tensor:
-        """What `forward` needs to know about a clip, found once: for PhonePuRe, its phones."""
-        return torch.empty(0)
+        return self.guides([clip])[0]
 
     @abstractmethod
     def forward(self, audio: Tensor, guidance: Tensor, noise: Noise) -> Tensor:
@@ -27,10 +36,12 @@ class Purifier(nn.Module, ABC):
         return self(audio.expand(count, -1), guidance.to(audio.device).expand(count, *guidance.shape), noise)
 
     @torch.no_grad()
-    def purify(self, clip: Clip, seed: int = 0) -> Clip:
-        """One draw, with noise that no optimiser has seen."""
-        check_audio(clip.audio, clip)
-        audio = clip.audio.to(next(self.parameters(), clip.audio).device)
-        return clip.with_audio(
-            self.draws(audio, self.guide(clip), Noise.for_scoring(seed, clip.name, [0]))[0].cpu()
-        )
+    def purify(self, clips: Sequence[Clip], seed: int = 0) -> Iterator[Clip]:
+        """One draw for each clip, with noise that no optimiser has seen."""
+        for clip in clips:
+            check_audio(clip.audio, clip)
+        for clip, guidance in zip(clips, self.guides(clips), strict=True):
+            audio = clip.audio.to(next(self.parameters(), clip.audio).device)
+            yield clip.with_audio(
+                self.draws(audio, guidance, Noise.for_scoring(seed, clip.name, [0]))[0].cpu()
+            )

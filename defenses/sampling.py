@@ -1,20 +1,29 @@
-"""Running a sampler so that its exact gradient needs no more memory for more steps."""
+"""Exact gradients through a sampler in memory that does not grow with its steps.
+
+The last steps keep their activations, as far as memory allows. The others keep their input alone and are
+rebuilt one at a time, noise included, on the way back. The gradient is the same either way.
+"""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from robust.devices import free_memory
 
-def run_steps(step: Callable[[Tensor, int], Tensor], state: Tensor, steps: int, kept: int) -> Tensor:
-    """Apply `step` for each index. Only the last `kept` steps hold on to their activations.
 
-    The others keep their input alone and are rebuilt one at a time, noise included, on the way back.
-    """
-    for index in range(steps):
-        if torch.is_grad_enabled() and index < steps - kept:
-            state = checkpoint(step, state, index, use_reentrant=False, preserve_rng_state=False)
-        else:
-            state = step(state, index)
-    return state
+def call_bytes(network: nn.Module, activations_per_sample: int) -> int:
+    """What one call keeps for its gradient, for each sample of audio."""
+    return activations_per_sample * next(network.parameters(), torch.empty(0)).element_size()
+
+
+def steps_that_fit(step_bytes: int, share: float, device: torch.device) -> int:
+    return int(share * free_memory(device) // step_bytes)
+
+
+def run_step(step: Callable[..., Tensor], *inputs: Any, keep: bool) -> Tensor:
+    if keep or not torch.is_grad_enabled():
+        return step(*inputs)
+    return checkpoint(step, *inputs, use_reentrant=False, preserve_rng_state=False)

@@ -20,6 +20,7 @@ class Spectrogram:
     hop: int = 256
     window_power: float = 0.5
     scale: float = 0.33
+    frame_multiple: int = 1
 
     def window(self, like: Tensor) -> Tensor:
         return torch.hann_window(self.size, dtype=like.dtype, device=like.device) ** self.window_power

@@ -1,6 +1,5 @@
 """Folders of resumable work, which hold one set of settings and one process at a time."""
 
-import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from robust.corpus import Clip
+from robust.corpus import Clip, content_hash
 from robust.errors import InputError
 from robust.files import write_text
 
@@ -19,11 +18,7 @@ PACKAGES = ("robust-voice", "torch", "numpy", "pocketsphinx", "resemblyzer", "so
 
 
 def clip_hashes(clips: Sequence[Clip]) -> dict[str, str]:
-    """Of the samples and words, so that a corpus may move."""
-    return {
-        clip.name: hashlib.sha256(clip.audio.numpy().tobytes() + (clip.text or "").encode()).hexdigest()
-        for clip in clips
-    }
+    return {clip.name: content_hash(clip) for clip in clips}
 
 
 def check_outside(out: Path, sources: Iterable[Path | None]) -> None:

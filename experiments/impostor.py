@@ -32,7 +32,8 @@ class Impostor:
     def attempts(self, clip: Clip, guidance: Tensor, content: Clip) -> Iterator[Attempt]:
         device = self.cloner.device
         longer = max(len(clip.audio), len(content.audio))
-        for draws in batches(range(self.draws), lambda _: 2 * longer, batch_samples(device)):
+        limit = batch_samples(device, self.purifier.bytes_per_sample // 8)  # no activations are kept
+        for draws in batches(range(self.draws), lambda _: 2 * longer, limit):
             noise = Noise.for_scoring(self.seed, clip.name, draws)
             first = self.purifier.stage1.draws(clip.audio.to(device), guidance, noise)
             second = self.purifier.stage2(first, guidance.to(device).expand(len(draws), -1), noise)

@@ -1,10 +1,15 @@
 """Options that several commands share."""
 
-from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from robust.errors import InputError
 
+if TYPE_CHECKING:
+    from robust.defenses.phonepure import PhonePuRe
+
+MFA_PARTS = ("model", "dictionary")
 GRADIENT_HELP = "none ignores the purifier, bpda runs it forward only, exact differentiates it"
 EPS_HELP = "the most that any sample may change, in (0, 1]"
 
@@ -30,10 +35,28 @@ def add_runtime(parser: ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda where there is one)")
 
 
-def add_weights(parser: ArgumentParser) -> None:
+def add_aligner(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--weights", default="compact", help="the purifier's: compact (the default), or a folder from `train`"
+        "--aligner",
+        help="pocketsphinx (the default for compact), mfa (the default for paper), or a folder of TextGrids",
     )
+    for part in MFA_PARTS:
+        parser.add_argument(f"--mfa-{part}", help="a file or a name (default: english_us_arpa)")
+
+
+def mfa_options(options: Namespace) -> dict[str, str]:
+    return {part: value for part in MFA_PARTS if (value := getattr(options, f"mfa_{part}"))}
+
+
+def add_purifier(parser: ArgumentParser) -> None:
+    parser.add_argument("--weights", default="compact", help="compact (the default), paper, or a folder")
+    add_aligner(parser)
+
+
+def load_purifier(options: Namespace) -> "PhonePuRe":
+    from robust.defenses.phonepure import PhonePuRe
+
+    return PhonePuRe.load(options.weights, options.aligner, **mfa_options(options))
 
 
 def add_method(parser: ArgumentParser) -> None:

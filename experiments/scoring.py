@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch.nn.functional as F
+from torch import Tensor
 
 from robust.corpus import Clip, save_clip
-from robust.defenses.phones import UNKNOWN
 from robust.experiments.impostor import Impostor
 from robust.experiments.summary import Row
 from robust.measures import snr, stoi
@@ -19,9 +19,9 @@ class Scorer:
         """`contents` maps each clip's name to the words that its clones say."""
         self.impostor, self.corpus, self.contents, self.verifier = impostor, corpus, contents, corpus.verifier
 
-    def rows(self, clean: Clip, protected: Clip, folder: Path) -> list[Row]:
+    def rows(self, clean: Clip, protected: Clip, guidance: Tensor, folder: Path) -> list[Row]:
         """Score against the clean clip, and save the first draw's audio under `folder`."""
-        content, guidance = self.contents[clean.name], self.impostor.purifier.guide(protected)
+        content = self.contents[clean.name]
         owner = self.verifier.embed([clean.audio])[0]
         others = self.other_clips(clean)
         enrolment = F.normalize(self.corpus.embeddings[others].sum(0), dim=0)
@@ -55,7 +55,6 @@ class Scorer:
                     "other_clips_similarity": others_similarity,
                     "other_clips_accepted": self.accepts(others_similarity),
                     **cost,
-                    "aligned": int((guidance != UNKNOWN).any()),
                     "content": content.name,
                 }
             )

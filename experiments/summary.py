@@ -70,5 +70,5 @@ def measures(rows: Sequence[Row]) -> Row:
         "draws": len(rows) // len(clips),
         "clips": len(counted_clips),
         "clips_left_out": len(clips) - len(counted_clips),
-        "clips_unaligned": sum(not draws[0]["aligned"] for draws in clips.values()),
+        "clips_unaligned": sum(bool(draws[0]["alignment_problem"]) for draws in clips.values()),
     }

@@ -1,7 +1,7 @@
 """Running a sweep's cells: protect, save, then purify, clone and verify what was saved."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -51,13 +51,16 @@ class Sweep:
         audio, rows = folder.audio(cell), []
         labels = {**cell.columns(), "steps": self.steps(cell), "weights": self.weights}
         decoys = [decoy.name for decoy in self.decoys or []] if cell.is_optimised else []
-        protected = self.protect(cell, lambda samples: advance(samples * step_cost(cell)))
-        for index, (clean, clip) in enumerate(zip(self.clips, protected, strict=True)):
+        saved = []
+        for clip in self.protect(cell, lambda samples: advance(samples * step_cost(cell))):
             save_clip(clip, audio / "protected")
-            saved = clip.with_audio(read_audio(output_paths(clip, audio / "protected")[0]))
-            decoy = decoys[index] if decoys else None
-            rows += [{**labels, **row, "decoy": decoy} for row in self.scorer.rows(clean, saved, audio)]
-            advance(len(clip.audio) * self.scoring_cost)
+            path = output_paths(clip, audio / "protected")[0]
+            saved.append(replace(clip, audio=read_audio(path), path=path))
+        for index, (guidance, problem) in enumerate(self.scorer.impostor.purifier.guides_and_problems(saved)):
+            notes = {"decoy": decoys[index] if decoys else None, "alignment_problem": problem}
+            scored = self.scorer.rows(self.clips[index], saved[index], guidance, audio)
+            rows += [{**labels, **row, **notes} for row in scored]
+            advance(len(saved[index].audio) * self.scoring_cost)
         folder.finish(cell, rows)
 
     def protect(self, cell: Cell, advance: Advance) -> Iterable[Clip]:

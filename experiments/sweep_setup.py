@@ -11,11 +11,11 @@ from robust.adaptive.settings import Settings
 from robust.cloners import converter
 from robust.corpus import DEMO, Clip, demo_clips, load_clips
 from robust.defenses.aligners.sphinx import with_words
-from robust.defenses.checkpoints import stage_files, weights_folder
-from robust.defenses.phonepure import PhonePuRe
+from robust.defenses.weight_sources import weight_files
 from robust.encoders import ge2e
 from robust.experiments.folders import clip_hashes
 from robust.experiments.impostor import Impostor
+from robust.experiments.options import load_purifier
 from robust.experiments.scoring import Scorer
 from robust.experiments.sweep import Sweep
 from robust.files import sha256
@@ -25,7 +25,7 @@ from robust.strangers import Strangers
 
 def prepare(options: Namespace, common: Settings) -> tuple[Sweep, dict[str, Any]]:
     """The sweep, and all that its cells must have in common to share a run folder."""
-    purifier = PhonePuRe.load(options.weights)
+    purifier = load_purifier(options)
     protector = Protector(purifier, options.device)
     corpus = load_clips(options.data or DEMO)
     decoy_pool = load_clips(options.decoys) if options.decoys else []
@@ -39,20 +39,19 @@ def prepare(options: Namespace, common: Settings) -> tuple[Sweep, dict[str, Any]
     worded = {clip: with_words(clip) for clip in {*clips, *contents.values()}}
     impostor = Impostor(purifier, converter.Converter(protector.device), options.draws, common.seed)
     scorer = Scorer(impostor, strangers, {name: worded[content] for name, content in contents.items()})
-    weights = weights_folder(options.weights)
     identity = {
         **{name: getattr(options, name) for name in ("steps", "targeted", "seed", "draws", "per_speaker")},
+        "aligner": purifier.aligner.identity(),
         "device": protector.device.type,
         "weights": {
             file.name: sha256(file)
-            for file in (*stage_files(weights), converter.WEIGHTS, ge2e.weights_file())
+            for file in (*weight_files(options.weights), converter.WEIGHTS, ge2e.weights_file())
         },
         "inputs": clip_hashes(corpus),
         "decoys": clip_hashes(decoy_pool),
     }
-    return Sweep(
-        [worded[clip] for clip in clips], decoys, common, options.weights, protector, scorer
-    ), identity
+    sweep = Sweep([worded[clip] for clip in clips], decoys, common, options.weights, protector, scorer)
+    return sweep, identity
 
 
 def shortest(corpus: Sequence[Clip], per_speaker: int) -> list[Clip]:

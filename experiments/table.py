@@ -48,6 +48,4 @@ def print_summary(summary: Sequence[Row]) -> None:
     print("Lower dSVA is stronger protection, and a protection is only as good as its highest dSVA.")
     print(f"Clips counted: {last['clips']}. Left out, as their clean clone fails: {last['clips_left_out']}.")
     if unaligned := max(row["clips_unaligned"] for row in summary):
-        print(
-            f"Up to {unaligned} clips of a cell were purified without phones: see `aligned` in results.csv."
-        )
+        print(f"Up to {unaligned} clips of a cell were purified without phones: results.csv says why.")

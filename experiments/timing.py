@@ -1,7 +1,9 @@
 """The speed benchmark: our gradient steps beside the published loop, on the same weights and noise."""
 
 import time
-from collections.abc import Callable, Sequence
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import replace
 from itertools import product
 from statistics import median
 
@@ -16,34 +18,40 @@ from robust.adaptive.protection import Protector
 from robust.adaptive.settings import Settings
 from robust.audio import RATE
 from robust.corpus import Clip, demo_clips
+from robust.defenses.aligners.sphinx import Sphinx
+from robust.defenses.checkpoints import PAPER_STAGE1, PAPER_STAGE2, build_stage1, build_stage2
 from robust.defenses.phonepure import PhonePuRe
 from robust.devices import fast_dtype
+from robust.errors import InputError
 from robust.experiments.baseline import published_gradient
 from robust.experiments.sweep import with_random_signs
 
 Step = Callable[[int], Tensor]
 
 
-def speech_of_length(seconds: float) -> Clip:
-    """Demo speech, repeated or cut. The phones do not change the time, so it has no words."""
-    audio, samples = demo_clips()[0].audio, round(seconds * RATE)
-    return Clip("speed", audio.repeat(samples // len(audio) + 1)[:samples], text="")
+def purifier_to_time(options: Namespace) -> PhonePuRe:
+    if options.weights == "random":
+        torch.manual_seed(options.seed)
+        stages = build_stage1(PAPER_STAGE1), build_stage2({**PAPER_STAGE2, "network": {"labels": []}})
+        purifier = PhonePuRe(*stages, Sphinx()).requires_grad_(False)
+    else:
+        purifier = PhonePuRe.load(options.weights, "pocketsphinx")
+    if options.sampler_steps:
+        first, second = options.sampler_steps
+        if first > (levels := purifier.stage1.network.levels):
+            raise InputError(f"--sampler-steps {first}: these weights know {levels} stage-1 steps")
+        purifier.stage1.steps, purifier.stage2.sampler = first, replace(purifier.stage2.sampler, steps=second)
+    return purifier
 
 
-def median_seconds(steps: Sequence[Step], repeats: int) -> list[float]:
-    """The contenders take turns, so that a busy machine slows them alike."""
-    times: list[list[float]] = [[] for _ in steps]
-    for repeat in range(repeats + 1):
-        for step, record in zip(steps, times, strict=True):
-            start = time.perf_counter()
-            step(repeat).cpu()  # waits for a GPU
-            record.append(time.perf_counter() - start)
-    return [median(record[1:]) for record in times]
-
-
-def contenders(purifier: PhonePuRe, protector: Protector, clip: Clip, eot: int, seed: int) -> list[Step]:
-    """The published loop, our BPDA step and our exact step."""
-    subject = protector.subject(clip, demo_clips()[-1])
+def contenders(
+    purifier: PhonePuRe, protector: Protector, seconds: float, eot: int, seed: int
+) -> dict[str, Step]:
+    demo, samples, stage2 = demo_clips(), round(seconds * RATE), purifier.stage2
+    clip = Clip("speed", demo[0].audio.repeat(samples // len(demo[0].audio) + 1)[:samples])
+    # Which phones they are does not change the time.
+    no_phones = stage2.network.lay_out([], stage2.spectrogram.frames(samples), stage2.spectrogram.hop)
+    subject = protector.subject(clip, no_phones, demo[-1])
     audio = with_random_signs(clip, 0.01, seed).audio.to(protector.device)
 
     def published(step: int) -> Tensor:
@@ -53,41 +61,55 @@ def contenders(purifier: PhonePuRe, protector: Protector, clip: Clip, eot: int, 
         objective = protector.objective(Settings("attackvc", gradient, eot, seed=seed))
         return lambda step: objective.gradients([subject], [audio], step)[0]
 
-    return [published, ours("bpda"), ours("exact")]
+    return {"published": published, "bpda": ours("bpda"), "exact": ours("exact")}
 
 
-def print_timings(
-    weights: str, device: str | None, lengths: Sequence[float], eots: Sequence[int], repeats: int, seed: int
-) -> None:
-    purifier = PhonePuRe.load(weights)
-    protector = Protector(purifier, device)
-    purifier.to(protector.device)
-    headings = (
-        "Clip (s)",
-        "EOT",
-        "Published\nloop (ms)",
-        "Our BPDA\n(ms)",
-        "Speed-up",
-        "Gradient\ncosine",
-        "Our exact\n(ms)",
+def race(steps: dict[str, Step], repeats: int) -> tuple[dict[str, float], dict[str, Tensor]]:
+    """Median milliseconds, and the gradients. Contenders take turns, so a busy machine slows all alike."""
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    gradients = {}
+    for _, (name, step) in product(range(repeats), steps.items()):
+        start = time.perf_counter()
+        gradients[name] = step(0).cpu()  # waits for a GPU
+        times[name].append(1000 * (time.perf_counter() - start))
+    return {name: median(taken) for name, taken in times.items()}, gradients
+
+
+def print_timings(options: Namespace) -> None:
+    purifier = purifier_to_time(options)
+    protector = Protector(purifier, options.device)
+    device = protector.device
+    purifier.to(device)
+    headings = ["Clip (s)", "EOT", "Published loop (ms)", "Our BPDA (ms)", "Speed-up", "Gradient cosine"]
+    table = Table(
+        *headings, "Our exact (ms)", "Exact / BPDA", "BPDA ms per second and draw", box=box.SIMPLE_HEAD
     )
-    table = Table(*headings, box=box.SIMPLE_HEAD)
-    for seconds, eot in product(lengths, eots):
-        steps = contenders(purifier, protector, speech_of_length(seconds), eot, seed)
-        published, bpda, exact = (1000 * taken for taken in median_seconds(steps, repeats))
-        cosine = F.cosine_similarity(steps[0](0).double(), steps[1](0).double(), 0, eps=1e-30)
-        figures = (
-            f"{published:.0f}",
-            f"{bpda:.0f}",
-            f"{published / bpda:.2f}x",
-            f"{cosine:.3f}",
-            f"{exact:.0f}",
+    for seconds, eot in product(options.seconds, options.eot):
+        steps = contenders(purifier, protector, seconds, eot, options.seed)
+        if options.no_baseline:
+            del steps["published"]
+        # A GPU compiles and records graphs for each shape; a CPU only needs its libraries loaded.
+        if device.type == "cuda":
+            race(steps, 3)
+        elif not table.rows:
+            race(contenders(purifier, protector, 1, 1, options.seed), 1)
+        taken, gradients = race(steps, options.repeats)
+        bpda, exact, published, speed_up, cosine = taken["bpda"], taken["exact"], "-", "-", "-"
+        if "published" in taken:
+            published, speed_up = f"{taken['published']:.0f}", f"{taken['published'] / bpda:.2f}x"
+            agreement = F.cosine_similarity(
+                gradients["published"].double(), gradients["bpda"].double(), 0, 1e-30
+            )
+            cosine = f"{agreement:.3f}"
+        ratios = f"{exact / bpda:.2f}", f"{bpda / seconds / eot:.1f}"
+        table.add_row(
+            f"{seconds:g}", str(eot), published, f"{bpda:.0f}", speed_up, cosine, f"{exact:.0f}", *ratios
         )
-        table.add_row(f"{seconds:g}", str(eot), *figures)
-    Console().print(table)
-    on_gpu = protector.device.type == "cuda"
-    hardware = (
-        torch.cuda.get_device_name(protector.device) if on_gpu else f"{torch.get_num_threads()} CPU threads"
-    )
-    print(f"Median of {repeats} steps on {hardware}, with {weights} weights and the GE2E encoder.")
-    print(f"The published loop runs in torch.float32, and ours in {fast_dtype(protector.device)}.")
+    Console(width=112).print(table)
+    hardware = f"{torch.get_num_threads()} CPU threads"
+    if device.type == "cuda":
+        gigabytes = torch.cuda.max_memory_allocated(device) / 1e9
+        hardware = f"{torch.cuda.get_device_name(device)} (peak {gigabytes:.1f} GB)"
+    print(f"Median of {options.repeats} steps on {hardware}, with {options.weights} weights and GE2E.")
+    print(f"Sampler steps: {purifier.stage1.steps} in stage 1, {purifier.stage2.sampler.steps} in stage 2.")
+    print(f"The published loop runs in torch.float32, and ours in {fast_dtype(device)}.")

@@ -5,19 +5,15 @@ from typing import TypeVar
 
 import torch
 
-from robust.audio import RATE
+from robust.devices import working_memory
 
 Item = TypeVar("Item")
-CPU_SECONDS = 48  # more is no quicker: activations leave the cache
-BYTES_PER_SECOND = 30e6  # an exact float32 gradient through `compact` and GE2E, with room to spare
+BYTES_PER_SAMPLE = 1800  # an exact float32 gradient through `compact` and GE2E
 
 
-def batch_samples(device: torch.device) -> int:
+def batch_samples(device: torch.device, purifier_bytes_per_sample: int = 0) -> int:
     """How much audio goes through the networks at once."""
-    if device.type == "cuda":
-        # By total memory, not free: equal batches give equal bits from run to run.
-        return int(torch.cuda.get_device_properties(device).total_memory / 2 / BYTES_PER_SECOND * RATE)
-    return CPU_SECONDS * RATE
+    return working_memory(device) // max(BYTES_PER_SAMPLE, purifier_bytes_per_sample)
 
 
 def batches(items: Iterable[Item], size: Callable[[Item], int], limit: int) -> Iterator[list[Item]]:

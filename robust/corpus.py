@@ -1,5 +1,6 @@
 """Finding clips, their speakers and their transcripts."""
 
+import hashlib
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
@@ -28,6 +29,11 @@ class Clip:
 
     def __str__(self) -> str:
         return str(self.path or self.name)
+
+
+def content_hash(clip: Clip) -> str:
+    """Of the samples and words, so that a corpus may move."""
+    return hashlib.sha256(clip.audio.numpy().tobytes() + (clip.text or "").encode()).hexdigest()
 
 
 def load_clips(source: Path | str) -> list[Clip]:

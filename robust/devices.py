@@ -1,6 +1,8 @@
-"""Choosing a device, and the fastest precision on it."""
+"""Choosing a device, and the precision and memory to use on it."""
 
 import copy
+import ctypes
+import platform
 from typing import TypeVar
 
 import torch
@@ -8,6 +10,7 @@ from torch import nn
 
 from robust.errors import InputError
 
+CPU_WORKING_MEMORY = 1_500_000_000  # a larger batch is no quicker: it leaves the cache
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -38,6 +41,35 @@ def fast_dtype(device: torch.device) -> torch.dtype:
 def in_fast_precision(model: Model, device: torch.device) -> Model:
     """A copy whose weights, and so its matrix products, are in `fast_dtype`. Signals stay float32."""
     fast = copy.deepcopy(model).to(device)
-    for parameter in fast.parameters():
-        parameter.data = parameter.data.to(fast_dtype(device))
+    for module in fast.modules():
+        if isinstance(module, nn.RNNBase) and device.type == "cuda":
+            module.flatten_parameters()  # cuDNN's float32 LSTM already runs on tensor cores
+            continue
+        for parameter in module.parameters(recurse=False):
+            parameter.data = parameter.data.to(fast_dtype(device))
     return fast
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back at once, so each step would fault its activations in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, mallopt = -1, -4, ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_max, 0)
+
+
+def free_memory(device: torch.device) -> int:
+    """In bytes, counting what PyTorch has cached but does not use."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    import psutil
+
+    return int(psutil.virtual_memory().available)
+
+
+def working_memory(device: torch.device) -> int:
+    """What one batch may use. On a GPU it is a power of two, so that batches seldom differ between runs."""
+    if device.type == "cuda":
+        return 1 << int(0.6 * free_memory(device)).bit_length() - 1
+    return CPU_WORKING_MEMORY

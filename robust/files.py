@@ -24,6 +24,12 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
+def cache_folder() -> Path:
+    from platformdirs import user_cache_path
+
+    return user_cache_path("robust-voice")
+
+
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,8 +1,9 @@
 """Short-time spectra in real arithmetic, which is quicker to differentiate than complex."""
 
-from functools import cache
+from functools import cache, reduce
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from robust.audio import RATE
@@ -17,9 +18,18 @@ def stft(audio: Tensor, window: Tensor, hop: int, pad_mode: str = "reflect") -> 
     return torch.view_as_real(spectrum).permute(0, 3, 2, 1).contiguous()
 
 
+def overlap_add(frames: Tensor, hop: int) -> Tensor:
+    pieces = F.pad(frames, (0, -frames.shape[2] % hop)).split(hop, 2)
+    shifted = (F.pad(piece, (0, 0, index, len(pieces) - 1 - index)) for index, piece in enumerate(pieces))
+    return reduce(torch.add, shifted).flatten(1)
+
+
 def istft(planes: Tensor, window: Tensor, hop: int, samples: int) -> Tensor:
-    spectrum = torch.complex(*planes.unbind(1)).transpose(1, 2)
-    return torch.istft(spectrum, len(window), hop, window=window, length=samples)
+    """The inverse of `stft`. torch.istft checks its window on the host, which would stall a GPU."""
+    frames = torch.fft.irfft(torch.complex(*planes.unbind(1)), len(window)) * window
+    envelope = overlap_add(window.square().expand(1, planes.shape[2], -1), hop)
+    kept = slice(len(window) // 2, len(window) // 2 + samples)
+    return overlap_add(frames, hop)[:, kept] / envelope[:, kept]
 
 
 def power(planes: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import nn
@@ -16,16 +17,16 @@ FORMAT = 1
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def save_weights(path: Path, model: nn.Module, settings: dict[str, Any]) -> None:
-    tensors = {key: value.detach().cpu().half().contiguous() for key, value in model.state_dict().items()}
+def save_weights(
+    path: Path, model: nn.Module, settings: dict[str, Any], dtype: torch.dtype = torch.float16
+) -> None:
+    tensors = {key: value.detach().cpu().to(dtype).contiguous() for key, value in model.state_dict().items()}
     with replacing(path) as scratch:
         save_file(tensors, scratch, {"robust-voice": json.dumps({"format": FORMAT, "settings": settings})})
 
 
 def load_weights(path: Path, build: Callable[[dict[str, Any]], Model]) -> Model:
     """Build a frozen float32 model from a file's settings and fill it."""
-    if not path.is_file():
-        raise InputError(f"{path}: no such weights file")
     try:
         with safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})["robust-voice"])

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from published_layout import write_folder
 
 from robust.adaptive.protection import Protector
 from robust.cloners.converter import Converter
@@ -25,11 +26,36 @@ settings.load_profile("quick")
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 
+def shared(name):
+    if not (SHARED / name).is_dir():
+        pytest.skip(f"needs ../shared/{name}, which is not distributed")
+    return SHARED / name
+
+
+@pytest.fixture(autouse=True)
+def private_cache(monkeypatch, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda name: folder)
+
+
 @pytest.fixture(scope="session")
 def speech():
-    if not (SHARED / "speech").is_dir():
-        pytest.skip("needs the evaluation speech in ../shared/speech, which is not distributed")
-    return SHARED / "speech"
+    return shared("speech")
+
+
+@pytest.fixture(scope="session")
+def reference():
+    return shared("reference")
+
+
+@pytest.fixture(scope="session")
+def small_paper_folder(tmp_path_factory, reference):
+    return write_folder(tmp_path_factory.mktemp("small"), reference, "small")
+
+
+@pytest.fixture
+def small_paper(small_paper_folder):
+    return PhonePuRe.load(small_paper_folder, "pocketsphinx")
 
 
 @pytest.fixture(scope="session")

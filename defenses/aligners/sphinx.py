@@ -1,5 +1,6 @@
 """Alignment and recognition with pocketsphinx, whose wheel holds an English model."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -8,8 +9,9 @@ from torch import Tensor
 
 from robust.audio import to_pcm16
 from robust.corpus import Clip
+from robust.defenses.aligners.aligner import Aligner
 from robust.defenses.aligners.words import guess_pronunciation, words_of
-from robust.defenses.phones import LABELS, Phone
+from robust.defenses.phones import LABELS, Alignment, Phone
 
 FRAME_RATE = 100
 
@@ -43,11 +45,10 @@ def with_words(clip: Clip) -> Clip:
     return replace(clip, text=recognise(clip.audio)) if clip.text is None else clip
 
 
-def align(audio: Tensor, text: str) -> list[Phone]:
-    """The phones of `text` in time, or none if the words cannot be fitted to the audio."""
+def align(audio: Tensor, text: str) -> Alignment:
     decoder, words, pcm = _aligner(), words_of(text), to_pcm16(audio)
     if not words:
-        return []
+        return Alignment(problem="it has no words")
     for word in words:
         if decoder.lookup_word(word) is None:
             decoder.add_word(word, guess_pronunciation(word), False)
@@ -59,11 +60,20 @@ def align(audio: Tensor, text: str) -> list[Phone]:
         _decode(decoder, pcm)
     except RuntimeError:
         _aligner.cache_clear()  # a failed pass leaves the decoder inside an utterance
-        return []
-    return [
+        return Alignment(problem="pocketsphinx could not fit its words to its audio")
+    phones = [
         Phone(
-            p.name if p.name in LABELS else "SIL", p.start / FRAME_RATE, (p.start + p.duration) / FRAME_RATE
+            p.name if p.name in LABELS else "sil", p.start / FRAME_RATE, (p.start + p.duration) / FRAME_RATE
         )
         for word in decoder.get_alignment()
         for p in word
     ]
+    return Alignment(phones)
+
+
+class Sphinx(Aligner):
+    def align(self, clips: Sequence[Clip]) -> list[Alignment]:
+        return [align(clip.audio, with_words(clip).text or "") for clip in clips]
+
+    def identity(self) -> str:
+        return "pocketsphinx"

@@ -1,12 +1,15 @@
 """The `compact` networks: small, at the STFT's frame rate, and mostly matrix products."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robust.defenses.phones import LABELS
+from robust.audio import RATE
+from robust.defenses.networks.refiner import Refiner
+from robust.defenses.phones import LABELS, Phone, phones_at
+from robust.defenses.sde import Network
 from robust.defenses.spectrogram import BINS, Spectrogram
 from robust.defenses.stage1 import ALPHA_BARS
 from robust.layers import Conv, frame_blocks
@@ -34,7 +37,7 @@ class LocalBlock(nn.Module):
         self.conv = Conv(channels, channels)
 
     def forward(self, h: Tensor) -> Tensor:
-        return h + self.conv(F.silu(h))
+        return self.conv(F.silu(h)).add_(h)
 
 
 class Trunk(nn.Module):
@@ -56,23 +59,24 @@ class Trunk(nn.Module):
 
     def forward(self, planes: list[Tensor], guidance: Tensor) -> Tensor:
         local = self.stem(patches(self.position.dtype, *planes))
-        local = self.before(local + self.position.to(local.dtype))
+        local = self.before(local.add_(self.position))
         frames = self.gather(F.silu(local).flatten(2))
         frames = self.early(frames + guidance.to(frames.dtype))
         frames = self.late(frames + self.average(F.silu(frames).mean(1, keepdim=True)))
-        return self.after(local + self.scatter(frames).view_as(local))
+        return self.after(self.scatter(frames).view_as(local).add_(local))
 
 
 class CompactDenoiser(nn.Module):
     """Stage 1's ε(x, n): what is left of x once a mask on its spectrum has picked out the speech."""
 
     noise_levels: Tensor
+    activations_per_sample = 60
 
     def __init__(
         self, channels: int, local_blocks: int, width: int, dilations: list[int], levels: int
     ) -> None:
         super().__init__()
-        self.spectrogram = Spectrogram()
+        self.spectrogram, self.levels = Spectrogram(), levels
         self.step = nn.Embedding(levels, width)
         nn.init.normal_(self.step.weight, std=0.1)
         self.trunk = Trunk(1, channels, local_blocks, width, dilations)
@@ -88,8 +92,10 @@ class CompactDenoiser(nn.Module):
         return x - self.spectrogram.synthesise(spectrum * (-logits).sigmoid().unsqueeze(1), x.shape[1])
 
 
-class CompactRefiner(nn.Module):
+class CompactRefiner(Refiner):
     """Stage 2's estimate of x₀. The trunk reads stage 1 and the phones once; a light head runs each step."""
+
+    activations_per_sample = 60
 
     def __init__(self, channels: int, local_blocks: int, width: int, dilations: list[int]) -> None:
         super().__init__()
@@ -101,7 +107,10 @@ class CompactRefiner(nn.Module):
         self.mix = LocalBlock(channels)
         self.head = nn.Linear(channels, 3 * PATCH)
 
-    def conditioned_on(self, y: Tensor, phones: Tensor) -> Callable[[Tensor, float | Tensor], Tensor]:
+    def lay_out(self, phones: Sequence[Phone], frames: int, hop: int) -> Tensor:
+        return phones_at(phones, torch.arange(frames) * hop / RATE)
+
+    def conditioned_on(self, y: Tensor, phones: Tensor) -> Network:
         """The predictor of x₀ from x₀ plus noise of a given level."""
         dtype = self.head.weight.dtype
         magnitude = (power(y) + SOFT_ZERO).sqrt()
@@ -114,7 +123,9 @@ class CompactRefiner(nn.Module):
             state = state * (level**2 + 0.01).rsqrt()
             along, across = (state * direction).unbind(1)
             seen = patches(dtype, along + across, (power(state) + SOFT_ZERO).sqrt())
-            hidden = self.mix(context + self.read_state(seen) + self.read_level(level.log().to(dtype)))
+            hidden = self.mix(
+                self.read_state(seen).add_(context).add_(self.read_level(level.log().to(dtype)))
+            )
             from_y, from_state, added = unfolded(self.head(F.silu(hidden)), y.dtype)
             blend = torch.addcmul(
                 y * (2 * from_y.sigmoid()).unsqueeze(1), state, from_state.unsqueeze(1), value=0.03

@@ -1,12 +1,12 @@
 """What each stage minimises on a batch of clean speech."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from robust.augment import uniform
-from robust.defenses.networks.compact import SOFT_ZERO, CompactDenoiser
-from robust.defenses.sde import AncestralSampler, Network
-from robust.defenses.stage1 import WaveformDiffusion
+from robust.defenses.networks.compact import SOFT_ZERO
+from robust.defenses.sde import Network, Sampler
+from robust.defenses.stage1 import ALPHA_BARS, WaveformDiffusion
 from robust.defenses.stage2 import SpectrogramDiffusion, peak_of
 from robust.defenses.training.corruption import corrupt
 from robust.fitting import mixed_precision
@@ -21,19 +21,33 @@ def random_noise(rows: int) -> Noise:
     return Noise(torch.randint(2**62, (rows,)).tolist())
 
 
-def denoising_loss(network: CompactDenoiser, speech: Tensor) -> Tensor:
-    """DDPM's squared error on ε, mostly at the few steps that purification uses."""
-    device = network.noise_levels.device
-    n = (torch.rand(len(speech)) ** 2 * len(network.noise_levels)).long().to(device)
-    level, noise = network.noise_levels[n, None], torch.randn_like(speech).to(device)
+def denoising_loss(network: nn.Module, speech: Tensor, n: Tensor) -> Tensor:
+    """DDPM's squared error on ε, at the step n of each row."""
+    device = next(network.parameters()).device
+    level, noise = (
+        (1 - torch.tensor(ALPHA_BARS)[n, None]).sqrt().to(device),
+        torch.randn_like(speech).to(device),
+    )
     with mixed_precision(device):
-        predicted = network((1 - level**2).sqrt() * speech.to(device) + level * noise, n)
+        predicted = network((1 - level**2).sqrt() * speech.to(device) + level * noise, n.to(device))
     return (predicted - noise).square().mean()
 
 
-def noisy_state(
-    sampler: AncestralSampler, predict: Network, clean: Tensor, y: Tensor
-) -> tuple[Tensor, Tensor]:
+def score_matching_loss(
+    stage2: SpectrogramDiffusion, speech: Tensor, purified: Tensor, phones: Tensor
+) -> Tensor:
+    """The paper's loss for stage 2."""
+    sde, times = stage2.sampler.sde, uniform(stage2.sampler.end_time, 1, len(speech))
+    clean, y = stage2.spectrogram.encode(speech), stage2.spectrogram.encode(purified)
+    sigma = y.new_tensor([sde.sigma(t) for t in times.tolist()]).view(-1, 1, 1, 1)
+    z = 0.5**0.5 * torch.randn_like(y)
+    x = y + (-sde.gamma * times).exp().to(y).view_as(sigma) * (clean - y) + sigma * z
+    with mixed_precision(y.device):
+        score = stage2.network.conditioned_on(y, phones)(x, times.to(y.device))
+    return power(sigma * score + z).mean() / 2
+
+
+def noisy_state(sampler: Sampler, predict: Network, clean: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """For some rows x₀ plus noise, and for the rest what the sampler itself reaches at one of its steps.
 
     Trained on the first kind alone, a few-step sampler trusts its own errors and gets worse with each step.
@@ -47,7 +61,7 @@ def noisy_state(
     for index in range(sampler.steps):
         state[stop == index], level[stop == index] = own[stop == index], sampler.level(index)
         if (stop > index).any():
-            own = sampler.step(predict, own, index, noise)
+            own = sampler.step(predict, own, y, index, noise)
     return state, level
 
 

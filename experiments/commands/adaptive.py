@@ -7,8 +7,8 @@ from robust.experiments.options import (
     EPS_HELP,
     GRADIENT_HELP,
     add_method,
+    add_purifier,
     add_runtime,
-    add_weights,
     check_decoys_are_used,
     count,
 )
@@ -33,7 +33,7 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, help="the run folder (default: under runs/, named by the settings)"
     )
-    add_weights(parser)
+    add_purifier(parser)
     add_runtime(parser)
 
 

@@ -12,7 +12,7 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--eot", type=shared.count, default=4, help="draws in each step (default: 4)")
     parser.add_argument("--eps", type=float, default=0.01, help=f"{shared.EPS_HELP} (default: 0.01)")
     shared.add_method(parser)
-    shared.add_weights(parser)
+    shared.add_purifier(parser)
     shared.add_runtime(parser)
 
 
@@ -21,7 +21,6 @@ def run(options: Namespace) -> None:
     from robust.adaptive.settings import Settings
     from robust.corpus import load_clips
     from robust.defenses.aligners.sphinx import with_words
-    from robust.defenses.phonepure import PhonePuRe
     from robust.experiments.outputs import Outputs
     from robust.measures import snr
     from robust.progress import progress_bar
@@ -30,7 +29,7 @@ def run(options: Namespace) -> None:
     shared.check_decoys_are_used(options.decoys, settings.needs_decoy)
     clips = load_clips(options.source)
     outputs = Outputs("protect", options.out, clips, [options.source, options.decoys])
-    protector = Protector(PhonePuRe.load(options.weights), options.device)
+    protector = Protector(shared.load_purifier(options), options.device)
     pool = load_clips(options.decoys) if options.decoys else None
     decoys = protector.choose_decoys(clips, pool) if settings.needs_decoy else None
     facts = asdict(replace(settings, steps=settings.step_count, targeted=settings.needs_decoy))

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from robust.experiments.options import add_files, add_runtime, add_weights
+from robust.experiments.options import add_files, add_purifier, add_runtime, load_purifier
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -13,25 +13,23 @@ def add_options(parser: ArgumentParser) -> None:
         default="phonepure",
         help="both stages (the default), or the first",
     )
-    add_weights(parser)
+    add_purifier(parser)
     add_runtime(parser)
 
 
 def run(options: Namespace) -> None:
     from robust.corpus import load_clips
     from robust.defenses.aligners.sphinx import with_words
-    from robust.defenses.phonepure import PhonePuRe
     from robust.devices import choose_device
     from robust.experiments.outputs import Outputs
     from robust.progress import progress_bar
 
     clips = load_clips(options.source)
     outputs = Outputs("purify", options.out, clips, [options.source])
-    both = PhonePuRe.load(options.weights).to(choose_device(options.device))
+    both = load_purifier(options).to(choose_device(options.device))
     purifier = both if options.purifier == "phonepure" else both.stage1
     with progress_bar("Purifying", len(clips)) as advance:
-        for clip in map(with_words, clips):
-            purified = purifier.purify(clip, options.seed)
+        for purified in purifier.purify(list(map(with_words, clips)), options.seed):
             outputs.save(purified, purifier=options.purifier, weights=options.weights, seed=options.seed)
             advance(1)
     print(f"Purified clips: {len(clips)}, in {options.out}")

@@ -15,10 +15,11 @@ from robust.cloners.vocoder import BANDS, Vocoder
 from robust.corpus import Clip
 from robust.errors import InputError
 from robust.fitting import fit, mixed_precision
+from robust.learners import Quick
 from robust.spectra import MEL_HOP
 from robust.weights import save_weights
 
-BATCH = 12
+STEPS, BATCH = 3600, 12
 TARGET_SAMPLES, REFERENCE_SAMPLES = 38400, 57600
 MIN_SECONDS = 7
 PhoneLabels = Callable[[Clip, Tensor], Tensor]
@@ -66,7 +67,7 @@ def train_converter(
     labels: PhoneLabels,
     phone_count: int,
     out: Path,
-    steps: int,
+    steps: int | None,
     seed: int,
     device: torch.device,
 ) -> None:
@@ -88,5 +89,5 @@ def train_converter(
         target_phones = torch.stack(phones)[:, : TARGET_SAMPLES // MEL_HOP + 1].to(device)
         return conversion_loss(network, gain * target, target_phones, gain * reference)
 
-    fit(network, batch_loss, steps, 3e-3, seed, out / "checkpoints" / "converter.pt")
+    fit(Quick(network, 3e-3), batch_loss, steps or STEPS, seed, out / "checkpoints" / "converter.pt")
     save_weights(out / "converter.safetensors", network, settings)

@@ -1,6 +1,6 @@
 """The GE2E speaker encoder on Resemblyzer's weights, differentiable and batched."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -33,9 +33,9 @@ def window_count(samples: int) -> int:
     return count - 1 if count > 1 and coverage < MIN_COVERAGE else count
 
 
-def mel_windows(rows: Sequence[Tensor]) -> list[Tensor]:
+def mel_windows(rows: Sequence[Tensor], trim: Callable[[Tensor], Tensor]) -> list[Tensor]:
     """For each row, (windows, WINDOW_FRAMES, BANDS)."""
-    speech = [trim_silences(raise_level(row)) for row in rows]
+    speech = [trim(raise_level(row)) for row in rows]
     counts = [window_count(len(row)) for row in speech]
     samples = ((max(counts) - 1) * WINDOW_STEP + WINDOW_FRAMES + 1) * MEL_HOP
     mels = mel_power(torch.stack([F.pad(row, (0, samples - len(row))) for row in speech]), BANDS)
@@ -55,13 +55,15 @@ class GE2E(nn.Module):
         self.load_state_dict({key: state[key] for key in self.state_dict()})
         self.requires_grad_(False)
 
-    def forward(self, rows: Sequence[Tensor]) -> Tensor:
+    def forward(self, rows: Sequence[Tensor], trim: Callable[[Tensor], Tensor] = trim_silences) -> Tensor:
         """Embed clips of any lengths, as the mean of their windows' unit vectors."""
-        windows = mel_windows(rows)
+        windows = mel_windows(rows, trim)
         vectors = self.embed_windows(torch.cat(windows)).split([len(row) for row in windows])
         return torch.stack([row.mean(0) for row in vectors])
 
     def embed_windows(self, windows: Tensor) -> Tensor:
         self.lstm.train()  # cuDNN's backward pass needs this mode, and there is no dropout
-        _, (hidden, _) = self.lstm(windows.to(self.linear.weight.dtype))
-        return F.normalize(self.linear(hidden[-1]).to(windows.dtype).relu(), dim=1)
+        _, (hidden, _) = self.lstm(windows.to(next(self.lstm.parameters()).dtype))
+        return F.normalize(
+            self.linear(hidden[-1].to(self.linear.weight.dtype)).to(windows.dtype).relu(), dim=1
+        )

@@ -25,9 +25,34 @@ def speech_windows(audio: Tensor) -> np.ndarray:
     return np.convolve(majority, np.ones(7))[3:-3] > 0
 
 
-def trim_silences(audio: Tensor) -> Tensor:
+def speech_indices(audio: Tensor) -> Tensor:
+    return torch.from_numpy(np.flatnonzero(speech_windows(audio))).to(audio.device)
+
+
+def keep_windows(audio: Tensor, indices: Tensor) -> Tensor:
     """Audio in which the detector hears nothing stays whole: fooling it must not pass for protection."""
-    kept = torch.from_numpy(np.flatnonzero(speech_windows(audio))).to(audio.device)
-    if not len(kept):
+    if not len(indices):
         return audio
-    return audio[: len(audio) // WINDOW * WINDOW].view(-1, WINDOW).index_select(0, kept).flatten()
+    return audio[: len(audio) // WINDOW * WINDOW].view(-1, WINDOW).index_select(0, indices).flatten()
+
+
+def trim_silences(audio: Tensor) -> Tensor:
+    return keep_windows(audio, speech_indices(audio))
+
+
+class EarlierSilences:
+    """Trims each row where the same row of the previous step had silence, and the first step not at all.
+
+    The detector runs on the host. This way a GPU waits for it between steps and never inside one.
+    """
+
+    def __init__(self) -> None:
+        self.rows: list[Tensor] = []
+        self.indices: list[Tensor] = []
+
+    def begin_step(self) -> None:
+        self.rows, self.indices = [], [speech_indices(row) for row in self.rows]
+
+    def __call__(self, audio: Tensor) -> Tensor:
+        self.rows.append(audio.detach())
+        return keep_windows(audio, self.indices[len(self.rows) - 1]) if self.indices else audio

@@ -22,7 +22,7 @@ def test_embeddings_match_the_cpus(verifier, demo):
 def test_protection_survives(verifier, purifier, clip, gradient):
     (protected,) = Protector(PhonePuRe.load(), "cuda").protect([clip], Settings(gradient=gradient))
     assert (protected.audio - clip.audio).abs().max() <= 0.01
-    assert verifier.similarity(purifier.purify(protected).audio, clip.audio) < verifier.threshold
+    assert verifier.similarity(next(purifier.purify([protected])).audio, clip.audio) < verifier.threshold
 
 
 def test_sweep_runs(tmp_path):

@@ -26,7 +26,7 @@ def test_bpda_is_the_purifier_forward_and_the_identity_backward(purifier, clip):
 @pytest.mark.parametrize("batch_seconds", [1, 7, 100])
 def test_gradient_is_the_mean_of_each_draws_loss_gradient(float32_protector, demo, batch_seconds):
     protector, method, clips = float32_protector, METHODS["adaptive"], demo[1:3]
-    subjects = [protector.subject(clip) for clip in clips]
+    subjects = [protector.subject(clip, protector.purifier.guide(clip)) for clip in clips]
     audio = [with_random_signs(clip, 0.005, 0).audio for clip in clips]
     objective = replace(protector.objective(Settings(eot=3, seed=7)), batch_samples=16000 * batch_seconds)
     for subject, row, found in zip(
@@ -44,7 +44,7 @@ def test_gradient_is_the_mean_of_each_draws_loss_gradient(float32_protector, dem
 
 def test_batched_bpda_step_equals_the_published_loop(float32_protector, clip, demo):
     protector = float32_protector
-    subject = protector.subject(clip, demo[-1])
+    subject = protector.subject(clip, protector.purifier.guide(clip), demo[-1])
     (ours,) = protector.objective(Settings("attackvc", "bpda", 4)).gradients([subject], [clip.audio], 1)
     theirs = published_gradient(protector.purifier, protector.encoder, subject, clip.audio, 4, 0, 1)
     assert relative_error(ours, theirs) < 0.01
@@ -54,7 +54,9 @@ def test_batched_bpda_step_equals_the_published_loop(float32_protector, clip, de
 def test_fast_precision_points_the_same_way(protector, float32_protector, clip, gradient):
     audio = with_random_signs(clip, 0.01, 0).audio
     fast, precise = (
-        each.objective(Settings(gradient=gradient, eot=8)).gradients([each.subject(clip)], [audio], 0)[0]
+        each.objective(Settings(gradient=gradient, eot=8)).gradients(
+            [each.subject(clip, each.purifier.guide(clip))], [audio], 0
+        )[0]
         for each in (protector, float32_protector)
     )
     assert F.cosine_similarity(fast, precise, 0) > 0.95

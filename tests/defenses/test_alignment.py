@@ -24,17 +24,17 @@ def test_transcripts_become_dictionary_words(text, words):
 def test_alignment_follows_the_words_and_forgets_earlier_clips(clip, demo):
     first = align(clip.audio, clip.text)
     align(demo[0].audio, demo[0].text)
-    assert [phone.label for phone in first if phone.label != "SIL"][:3] == ["HH", "IY", "W"]
+    assert [phone.label for phone in first.phones if phone.label != "sil"][:3] == ["HH", "IY", "W"]
     assert align(clip.audio, clip.text) == first
 
 
 def test_unknown_words_are_sounded_out(clip):
-    assert "NG" in [phone.label for phone in align(clip.audio, "he was not an ill disposed yungg man")]
+    assert "NG" in [phone.label for phone in align(clip.audio, "he was not an ill disposed yungg man").phones]
 
 
 def test_failed_alignment_is_reported_and_does_not_spoil_the_next(purifier, clip, caplog):
     assert (purifier.guide(replace(clip, text=40 * clip.text)) == UNKNOWN).all()
-    assert "disposed.flac: its words cannot be aligned" in caplog.text
+    assert "disposed.flac: purified without phones: pocketsphinx could not" in caplog.text
     assert (purifier.guide(clip) != UNKNOWN).all()
 
 
@@ -43,5 +43,5 @@ def test_missing_transcript_is_recognised(clip):
 
 
 def test_phones_are_laid_out_in_time():
-    indices = phones_at([Phone("SIL", 0, 0.5), Phone("AA", 0.5, 1)], torch.tensor([0, 0.49, 0.5, 1.2]))
-    assert [LABELS[index] for index in indices] == ["SIL", "SIL", "AA", "AA"]
+    indices = phones_at([Phone("sil", 0, 0.5), Phone("AA", 0.5, 1)], torch.tensor([0, 0.49, 0.5, 1.2]))
+    assert [LABELS[index] for index in indices] == ["sil", "sil", "AA", "AA"]

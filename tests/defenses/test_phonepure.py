@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from robust.corpus import Clip
 from robust.defenses.checkpoints import COMPACT
 from robust.defenses.phonepure import PhonePuRe
 from robust.defenses.sde import AncestralSampler
@@ -15,7 +16,7 @@ from robust.noise import Noise
 
 @given(samples=st.integers(16000, 20000))
 def test_length_is_kept(purifier, clip, samples):
-    purified = purifier.purify(type(clip)("a", clip.audio[:samples], text=""))
+    (purified,) = purifier.purify([Clip("a", clip.audio[:samples], text="")])
     assert purified.audio.shape == (samples,)
     assert purified.audio.isfinite().all()
 
@@ -45,7 +46,9 @@ def test_stage_1_follows_the_forward_process_under_a_perfect_network():
         spreads.append(float(noise.square().mean()))
         return noise
 
-    purified = WaveformDiffusion(oracle)(clean, None, Noise([0]))
+    network = torch.nn.Module()
+    network.forward, network.activations_per_sample = oracle, 1
+    purified = WaveformDiffusion(network)(clean, None, Noise([0]))
     assert spreads == pytest.approx([1, 1, 1], abs=0.02)
     assert torch.allclose(purified, clean, atol=1e-6)
 
@@ -57,7 +60,7 @@ def test_stage_2_sampler_keeps_the_sdes_marginals():
         assert float((state - clean).square().sum(1).mean().sqrt()) == pytest.approx(
             sampler.level(index), rel=0.02
         )
-        state = sampler.step(lambda state, level: clean, state, index, noise)
+        state = sampler.step(lambda state, level: clean, state, clean, index, noise)
     assert torch.equal(state, clean)
 
 

@@ -59,6 +59,9 @@ def test_protect_purify_clone(tmp_path, clip, demo):
         ("protect in --out out --targeted --decoys in", "every decoy is the same speaker"),
         ("protect in --out in", "inside the input folder"),
         ("clone in --out out --content in", "same speaker"),
+        ("train --model paper --data in --out out", "--noise"),
+        ("purify in --out out --aligner magic", "aligner magic"),
+        ("purify in --out out --mfa-model m.zip", "--mfa-model"),
         ("speed --seconds 0.1", "--seconds: too short"),
         ("train --model cloner --data in --out out", "clips of 7 s"),
     ],
@@ -93,7 +96,7 @@ def test_trained_weights_load_and_run(tmp_path, clip):
     (tmp_path / "in/long.txt").write_text(3 * f"{clip.text} ")
     assert main(["train", "--data", "in", "--out", "mine", "--steps", "2", "--stage1-steps", "2"]) == 0
     assert main(["train", "--data", "in", "--out", "voice", "--steps", "2", "--model", "cloner"]) == 0
-    assert PhonePuRe.load("mine").purify(clip).audio.isfinite().all()
+    assert next(PhonePuRe.load("mine").purify([clip])).audio.isfinite().all()
     assert (
         Converter(torch.device("cpu"), tmp_path / "voice/converter.safetensors")
         .clone([clip.audio], clip.audio)

@@ -83,7 +83,7 @@ def test_dsva_scores_the_saved_clone_against_the_clean_clip(finished, data, veri
         assert verifier.similarity(read_audio(audio / folder / "bo/a.wav"), clean) == pytest.approx(
             float(row[column]), abs=1e-3
         )
-    assert "young man" in (audio / "clone-phonepure/bo/a.txt").read_text()
+    assert "amiable" in (audio / "clone-phonepure/bo/a.txt").read_text()
 
 
 def test_rerun_computes_only_missing_cells_and_gives_the_same_results(run, data, monkeypatch):
@@ -129,7 +129,7 @@ def test_summary_counts_clonable_clips_and_the_best_draw():
             "speaker": clip,
             "accepted": accepted,
             "voice_match": 1,
-            "aligned": 1,
+            "alignment_problem": None,
         }
 
     rows = [row("clean", "none", clip, accepted) for clip, accepted in zip("abc", (1, 1, 0), strict=True)]

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from robust import fitting
+from robust.learners import Averaged, Quick
 
 
 def train(checkpoint, die_at=None):
@@ -15,7 +16,7 @@ def train(checkpoint, die_at=None):
         losses.append((model(x) - x).square().mean())
         return losses[-1]
 
-    fitting.fit(model, batch_loss, 60, 0.1, 0, checkpoint)
+    fitting.fit(Quick(model, 0.1), batch_loss, 60, 0, checkpoint)
     return model, losses
 
 
@@ -28,3 +29,16 @@ def test_training_resumes_to_the_same_weights(tmp_path, monkeypatch):
     assert losses[-1] < losses[0] / 4
     assert len(remaining) == 35
     assert torch.equal(resumed.weight, unbroken.weight)
+
+
+def test_averaged_training_keeps_its_best_epoch_and_stops_early(tmp_path):
+    model, scores, seen = torch.nn.Linear(1, 1), iter([3, 1, 2, 2, 0]), []
+
+    def validate(average):
+        seen.append(float(average.bias))
+        return next(scores)
+
+    learner = Averaged(model, 0.1, validate, epoch_steps=2, patience=2)
+    fitting.fit(learner, model.bias.sum, 99, 0, tmp_path / "a.pt")
+    assert len(seen) == 4
+    assert float(learner.best.bias) == seen[1] > seen[3] > float(model.bias.detach())

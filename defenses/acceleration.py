@@ -1,0 +1,48 @@
+"""The tuned copy of a purifier that gradients are taken through."""
+
+from importlib.util import find_spec
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from robust.defenses.networks.diffwave import DiffWave
+from robust.defenses.networks.ncsnpp import NCSNpp
+from robust.devices import in_fast_precision, keep_freed_memory
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def accelerated(purifier: Model, device: torch.device) -> Model:
+    """In the device's fast precision, and on a GPU with its paper-size networks compiled."""
+    fast = in_fast_precision(purifier, device)
+    if device.type == "cpu":
+        keep_freed_memory()
+    elif find_spec("triton"):
+        compile_networks(fast)
+    return fast
+
+
+def compile_networks(purifier: nn.Module) -> None:
+    for network in purifier.modules():
+        if isinstance(network, DiffWave | NCSNpp):
+            network.forward = CompiledForward(network)  # type: ignore[method-assign, assignment]
+
+
+class CompiledForward:
+    """Fuses the norms, gates and sums between convolutions. Calls without gradients replay a CUDA graph.
+
+    A graph owns its activations, so it cannot serve a sampler that keeps or rebuilds those of many calls.
+    """
+
+    def __init__(self, network: nn.Module) -> None:
+        self.fused = torch.compile(network.forward)
+        self.graphed = torch.compile(network.forward, mode="reduce-overhead")
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        # One layout, or each stride would compile anew.
+        inputs = tuple(tensor.contiguous() for tensor in inputs)
+        if torch.is_grad_enabled():
+            return self.fused(*inputs)
+        torch.compiler.cudagraph_mark_step_begin()
+        return self.graphed(*inputs).clone()  # the next replay overwrites its output

@@ -1,0 +1,97 @@
+"""The GPU path's logic, run on the CPU."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from robust.adaptive.protection import Protector
+from robust.adaptive.settings import Settings
+from robust.defenses import sampling, stage1
+from robust.defenses.acceleration import CompiledForward, compile_networks
+from robust.defenses.checkpoints import PAPER_STAGE1, PAPER_STAGE2, build_stage1, build_stage2
+from robust.defenses.phonepure import PhonePuRe
+from robust.encoders.silence import EarlierSilences
+from robust.noise import Noise
+
+
+class NoHostReads(TorchFunctionMode):
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        assert getattr(function, "__name__", "") not in ("cpu", "numpy", "tolist", "istft")
+        return function(*arguments, **(options or {}))
+
+
+class NoHostScalars(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags)
+        return operator(*arguments, **(options or {}))
+
+
+@pytest.fixture
+def narrow(purifier):
+    torch.manual_seed(0)
+    first = build_stage1({**PAPER_STAGE1, "network": {"width": 8, "blocks": 2}})
+    torch.nn.init.normal_(first.network.output.weight)
+    second = build_stage2(
+        {**PAPER_STAGE2, "sampler": {"steps": 2, "end_time": 0.5}, "network": {"labels": [], "width": 8}}
+    )
+    return PhonePuRe(first, second, purifier.aligner).requires_grad_(False)
+
+
+def purified_and_gradient(purifier, clip):
+    audio = clip.audio[:20000].clone().requires_grad_()
+    purified = purifier.draws(audio, torch.zeros(157, dtype=torch.long), Noise([1, 2]))
+    return purified.detach(), torch.autograd.grad(purified.square().sum(), audio)[0]
+
+
+def assert_same(found, expected):
+    for a, b in zip(found, expected, strict=True):
+        assert (a - b).norm() < 1e-3 * b.norm()
+
+
+@pytest.mark.parametrize("size", ["purifier", "narrow"])
+def test_a_step_never_reads_a_tensor_on_the_host(request, size, clip):
+    protector = Protector(request.getfixturevalue(size), "cpu", fast=False)
+    subjects = [protector.subject(clip, protector.purifier.guide(clip))]
+    waiting = protector.objective(Settings(eot=2))
+    objective = replace(waiting, earlier_silences=EarlierSilences())
+    objective.gradients(subjects, [0.9 * clip.audio], 0)
+    objective.earlier_silences.begin_step()
+    leaf = (0.9 * clip.audio).requires_grad_()
+    with NoHostReads(), NoHostScalars():
+        objective.batch_loss(objective.views(1), subjects, [leaf], 0).backward()
+        with pytest.raises(AssertionError):
+            waiting.batch_loss(waiting.views(1), subjects, [leaf], 0)
+    assert_same([leaf.grad], waiting.gradients(subjects, [leaf], 0))
+
+
+def test_scarce_memory_rebuilds_steps_and_splits_chunks_without_changing_the_gradient(
+    narrow, clip, monkeypatch
+):
+    calls = []
+    for network in (narrow.stage1.network, narrow.stage2.network.score):
+        network.register_forward_pre_hook(lambda module, inputs: calls.append(module))
+    plenty = purified_and_gradient(narrow, clip)
+    assert len(calls) == 3 + 4
+    monkeypatch.setattr(sampling, "free_memory", lambda device: 0)
+    monkeypatch.setattr(stage1, "working_memory", lambda device: 0)
+    calls.clear()
+    assert_same(purified_and_gradient(narrow, clip), plenty)
+    assert len(calls) == 2 * (3 * 4 + 4)
+
+
+def test_compiled_networks_give_the_same_answers(narrow, clip, monkeypatch):
+    compiled = copy.deepcopy(narrow)
+    compile_networks(compiled)
+    assert isinstance(compiled.stage2.network.score.forward, CompiledForward)
+    monkeypatch.setattr(sampling, "free_memory", lambda device: 0)
+    expected = purified_and_gradient(narrow, clip)
+    assert_same(purified_and_gradient(compiled, clip), expected)
+    with torch.no_grad():
+        assert_same(
+            [compiled.draws(clip.audio[:20000], torch.zeros(157, dtype=torch.long), Noise([1, 2]))],
+            expected[:1],
+        )

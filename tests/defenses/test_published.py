@@ -1,0 +1,113 @@
+import io
+import shutil
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import torch
+from published_layout import state, write_refinement
+
+from robust.__main__ import main
+from robust.defenses import weight_sources
+from robust.defenses.phonepure import PhonePuRe
+from robust.defenses.weight_sources import TABLE
+from robust.errors import InputError
+
+
+@pytest.fixture
+def folder(tmp_path, small_paper_folder):
+    return shutil.copytree(small_paper_folder, tmp_path / "weights")
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:-999])
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "cause"),
+    [
+        ("refinement.ckpt", Path.unlink, "no such weights file"),
+        ("refinement.ckpt", truncate, "truncated"),
+        (
+            "refinement.ckpt",
+            lambda path: shutil.copy(path.with_name("purification.pkl"), path),
+            "does not hold",
+        ),
+        ("purification.pkl", lambda path: path.write_bytes(b""), "truncated"),
+        ("purification.pkl", lambda path: path.write_text("<html>Sign in</html>"), "not a"),
+        ("purification.pkl", lambda path: torch.save(torch.ones(2), path), "does not hold"),
+        (TABLE, Path.unlink, "no such weights file"),
+        (TABLE, truncate, "is not the published phoneme table"),
+    ],
+)
+def test_a_bad_file_is_named(folder, name, damage, cause):
+    damage(folder / name)
+    with pytest.raises(InputError, match=f"{name}: {cause}"):
+        PhonePuRe.load(folder, "pocketsphinx")
+
+
+def test_pickled_code_is_not_run(folder):
+    class Toucher:
+        def __reduce__(self):
+            return Path.touch, (folder / "ran",)
+
+    torch.save({"model_state_dict": Toucher()}, folder / "purification.pkl")
+    with pytest.raises(InputError, match="could run code"):
+        PhonePuRe.load(folder, "pocketsphinx")
+    assert not (folder / "ran").exists()
+
+
+def test_the_checkpoints_own_settings_win(folder, reference):
+    weights = state(reference, "ncsnpp", "small")
+    write_refinement(folder / "refinement.ckpt", weights, spec_factor=0.15, theta=2.0)
+    stage = PhonePuRe.load(folder, "pocketsphinx").stage2
+    assert (stage.spectrogram.scale, stage.sampler.sde.gamma, stage.sampler.steps) == (0.15, 2.0, 30)
+    write_refinement(folder / "refinement.ckpt", weights, sde="ouvp")
+    with pytest.raises(InputError, match="sde 'ouvp'"):
+        PhonePuRe.load(folder, "pocketsphinx")
+
+
+@pytest.fixture
+def hub(folder, monkeypatch):
+    """Stand-ins for the two downloads."""
+    monkeypatch.setattr(
+        huggingface_hub, "snapshot_download", lambda repository, allow_patterns: folder.parent
+    )
+    monkeypatch.setattr(
+        weight_sources, "urlopen", lambda url, timeout: io.BytesIO((folder / TABLE).read_bytes())
+    )
+
+
+def test_paper_weights_download_and_the_table_is_kept(hub, folder):
+    assert len(PhonePuRe.load("paper", "pocketsphinx").stage2.network.labels) == 71
+    (folder / TABLE).unlink()
+    assert PhonePuRe.load("paper", "pocketsphinx").stage2.network.table.max() == pytest.approx(0.8)
+
+
+def test_a_wrong_download_is_refused_and_not_kept(hub, folder):
+    truncate(folder / TABLE)
+    with pytest.raises(InputError, match="SHA-256 differs"):
+        PhonePuRe.load("paper")
+    assert not (weight_sources.cache_folder() / TABLE).exists()
+
+
+def test_an_unreachable_hub_never_falls_back(monkeypatch):
+    def unreachable(*arguments, **options):
+        raise huggingface_hub.errors.LocalEntryNotFoundError("offline")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", unreachable)
+    with pytest.raises(InputError, match="cannot get cyberrrange/De-AntiFake"):
+        PhonePuRe.load("paper")
+
+
+def test_mfa_is_the_default_aligner(folder, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(InputError, match="no `mfa` on PATH"):
+        PhonePuRe.load(folder)
+
+
+def test_protect_runs_through_both_paper_stages(folder, tmp_path, clip, monkeypatch):
+    monkeypatch.setitem(weight_sources.published.PAPER_STAGE2, "sampler", {"steps": 2, "end_time": 0.03})
+    options = ["--weights", str(folder), "--aligner", "pocketsphinx", "--eot", "1", "--steps", "1"]
+    assert main(["protect", str(clip.path), "--out", str(tmp_path / "out"), *options]) == 0
+    assert (tmp_path / "out" / "disposed.wav").exists()
