@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 Loss = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-SHARPNESS = 4.0
+SHARPNESS = 6.0
 
 
 def cosine_loss(embeddings: Tensor, owner: Tensor, decoy: Tensor | None) -> Tensor:

@@ -17,6 +17,6 @@ class Method:
 
 
 METHODS = {
-    "adaptive": Method(cosine_loss, SignedMomentum, steps=40, targeted=False, unpurified_weight=0.5),
+    "adaptive": Method(cosine_loss, SignedMomentum, steps=40, targeted=False, unpurified_weight=0.25),
     "attackvc": Method(attackvc_loss, TanhAdam, steps=150, targeted=True, unpurified_weight=0),
 }

@@ -20,7 +20,7 @@ class Rule(Protocol):
 class SignedMomentum:
     """Signed steps along an average of normalised gradients, shrinking as they go."""
 
-    FIRST_STEP, LAST_STEP, MOMENTUM = 0.43, 0.04, 0.7
+    FIRST_STEP, LAST_STEP, MOMENTUM = 0.5, 0.04, 0.8
 
     def __init__(self, start: Tensor, eps: float, steps: int) -> None:
         # At the clean clip itself, similarity is at its peak and has no gradient.

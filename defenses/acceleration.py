@@ -14,8 +14,8 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def accelerated(purifier: Model, device: torch.device) -> Model:
-    """In the device's fast precision, and on a GPU with its paper-size networks compiled."""
-    fast = in_fast_precision(purifier, device)
+    """In fast precision and channels-last, and on a GPU with its paper-size networks compiled."""
+    fast = in_fast_precision(purifier, device).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     if device.type == "cpu":
         keep_freed_memory()
     elif find_spec("triton"):

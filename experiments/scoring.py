@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from robust.corpus import Clip, save_clip
+from robust.experiments.content import Content
 from robust.experiments.impostor import Impostor
 from robust.experiments.summary import Row
 from robust.measures import snr, stoi
@@ -15,7 +16,7 @@ from robust.strangers import Strangers
 
 
 class Scorer:
-    def __init__(self, impostor: Impostor, corpus: Strangers, contents: dict[str, Clip]) -> None:
+    def __init__(self, impostor: Impostor, corpus: Strangers, contents: dict[str, Content]) -> None:
         """`contents` maps each clip's name to the words that its clones say."""
         self.impostor, self.corpus, self.contents, self.verifier = impostor, corpus, contents, corpus.verifier
 
@@ -33,7 +34,7 @@ class Scorer:
         for attempt, voice, clone in zip(attempts, voices, clones, strict=True):
             if attempt.draw == 0:
                 save_clip(
-                    replace(content, name=clean.name, audio=attempt.clone),
+                    replace(content.clip, name=clean.name, audio=attempt.clone),
                     folder / f"clone-{attempt.purifier}",
                 )
             if attempt.draw == 0 and attempt.purifier != "none":
@@ -55,7 +56,7 @@ class Scorer:
                     "other_clips_similarity": others_similarity,
                     "other_clips_accepted": self.accepts(others_similarity),
                     **cost,
-                    "content": content.name,
+                    "content": content.clip.name,
                 }
             )
         return rows

@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from robust.corpus import DEMO, Clip, demo_clips, load_clips
 from robust.defenses.aligners.sphinx import with_words
 from robust.defenses.weight_sources import weight_files
 from robust.encoders import ge2e
+from robust.experiments.content import Content
 from robust.experiments.folders import clip_hashes
 from robust.experiments.impostor import Impostor
 from robust.experiments.options import load_purifier
@@ -36,9 +38,9 @@ def prepare(options: Namespace, common: Settings) -> tuple[Sweep, dict[str, Any]
         protector.choose_decoys(clips, decoy_pool or [*corpus, *demo_clips()]) if common.needs_decoy else None
     )
     # Words are recognised once, from clean audio: an impostor can listen, so a bad transcript would flatter.
-    worded = {clip: with_words(clip) for clip in {*clips, *contents.values()}}
+    clips, prepared = list(map(with_words, clips)), cache(Content.of)
     impostor = Impostor(purifier, converter.Converter(protector.device), options.draws, common.seed)
-    scorer = Scorer(impostor, strangers, {name: worded[content] for name, content in contents.items()})
+    scorer = Scorer(impostor, strangers, {name: prepared(content) for name, content in contents.items()})
     identity = {
         **{name: getattr(options, name) for name in ("steps", "targeted", "seed", "draws", "per_speaker")},
         "aligner": purifier.aligner.identity(),
@@ -50,7 +52,7 @@ def prepare(options: Namespace, common: Settings) -> tuple[Sweep, dict[str, Any]
         "inputs": clip_hashes(corpus),
         "decoys": clip_hashes(decoy_pool),
     }
-    sweep = Sweep([worded[clip] for clip in clips], decoys, common, options.weights, protector, scorer)
+    sweep = Sweep(clips, decoys, common, options.weights, protector, scorer)
     return sweep, identity
 
 

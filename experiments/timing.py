@@ -29,11 +29,16 @@ from robust.experiments.sweep import with_random_signs
 Step = Callable[[int], Tensor]
 
 
+def untrained_paper_size(seed: int) -> PhonePuRe:
+    """Time and memory do not depend on the weights' values."""
+    torch.manual_seed(seed)
+    stages = build_stage1(PAPER_STAGE1), build_stage2({**PAPER_STAGE2, "network": {"labels": []}})
+    return PhonePuRe(*stages, Sphinx()).requires_grad_(False)
+
+
 def purifier_to_time(options: Namespace) -> PhonePuRe:
     if options.weights == "random":
-        torch.manual_seed(options.seed)
-        stages = build_stage1(PAPER_STAGE1), build_stage2({**PAPER_STAGE2, "network": {"labels": []}})
-        purifier = PhonePuRe(*stages, Sphinx()).requires_grad_(False)
+        purifier = untrained_paper_size(options.seed)
     else:
         purifier = PhonePuRe.load(options.weights, "pocketsphinx")
     if options.sampler_steps:
@@ -88,11 +93,8 @@ def print_timings(options: Namespace) -> None:
         steps = contenders(purifier, protector, seconds, eot, options.seed)
         if options.no_baseline:
             del steps["published"]
-        # A GPU compiles and records graphs for each shape; a CPU only needs its libraries loaded.
         if device.type == "cuda":
-            race(steps, 3)
-        elif not table.rows:
-            race(contenders(purifier, protector, 1, 1, options.seed), 1)
+            race(steps, 3)  # it compiles and records graphs for each shape
         taken, gradients = race(steps, options.repeats)
         bpda, exact, published, speed_up, cosine = taken["bpda"], taken["exact"], "-", "-", "-"
         if "published" in taken:

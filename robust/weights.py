@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import nn
 
 from robust.errors import InputError
@@ -21,8 +21,9 @@ def save_weights(
     path: Path, model: nn.Module, settings: dict[str, Any], dtype: torch.dtype = torch.float16
 ) -> None:
     tensors = {key: value.detach().cpu().to(dtype).contiguous() for key, value in model.state_dict().items()}
+    metadata = {"robust-voice": json.dumps({"format": FORMAT, "settings": settings})}
     with replacing(path) as scratch:
-        save_file(tensors, scratch, {"robust-voice": json.dumps({"format": FORMAT, "settings": settings})})
+        scratch.write_bytes(save(tensors, metadata))  # save_file would make it private to this user
 
 
 def load_weights(path: Path, build: Callable[[dict[str, Any]], Model]) -> Model:

@@ -10,26 +10,32 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from robust.defenses.networks.group_norm import GroupNorm
+
 MULTIPLIERS = (1, 2, 2, 2)
 PLANES = 6
 
 
-def fir_kernel(x: Tensor, gain: float) -> Tensor:
-    ramp = torch.arange(4, device=x.device, dtype=x.dtype)
-    taps = (4 - (2 * ramp - 3).abs()) * gain  # 1, 3, 3, 1, made on the device
-    return taps.outer(taps).repeat(x.shape[1], 1, 1, 1)
+def blurred(x: Tensor, taps: int, stride: int) -> Tensor:
+    """Through a binomial filter, (1, 2, 1) or (1, 3, 3, 1), along both axes."""
+    edge = torch.arange(taps, device=x.device) % (taps - 1) == 0
+    row = torch.where(edge, 1, taps - 1).to(x.dtype) / 2 ** (taps - 1)
+    return F.conv2d(
+        x, row.outer(row).repeat(x.shape[1], 1, 1, 1), stride=stride, padding=1, groups=x.shape[1]
+    )
 
 
 def down(x: Tensor) -> Tensor:
-    return F.conv2d(x, fir_kernel(x, 1 / 8), stride=2, padding=1, groups=x.shape[1])
+    return blurred(x, 4, 2)
 
 
 def up(x: Tensor) -> Tensor:
-    return F.conv_transpose2d(x, fir_kernel(x, 1 / 4), stride=2, padding=1, groups=x.shape[1])
+    """Equals the transposed (1, 3, 3, 1) filter, for which CPUs have no quick kernel."""
+    return blurred(F.interpolate(x, scale_factor=2), 3, 1)
 
 
 def group_norm(channels: int) -> nn.GroupNorm:
-    return nn.GroupNorm(min(channels // 4, 32), channels, eps=1e-6)
+    return GroupNorm(min(channels // 4, 32), channels, eps=1e-6)
 
 
 def conv3(inputs: int, outputs: int) -> nn.Conv2d:
@@ -126,13 +132,11 @@ class NCSNpp(nn.Module):
                 modules.append(Residual(channels, channels, time, up))
         self.output_layer = nn.Conv2d(PLANES, 2, 1)
         self.all_modules = nn.ModuleList(modules)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, x: Tensor, y: Tensor, c: Tensor, t: Tensor) -> Tensor:
         """The score at times t. x and y are (batch, 2, bins, frames), and c has one such plane."""
         dtype, modules = self.output_layer.weight.dtype, iter(self.all_modules)
-        planes = 2 * torch.cat([x, y, c, torch.zeros_like(c)], 1) - 1
-        planes = planes.to(dtype).contiguous(memory_format=torch.channels_last)
+        planes = (2 * torch.cat([x, y, c, torch.zeros_like(c)], 1) - 1).to(dtype)
         time = next(modules)(t).to(dtype)
         for _ in range(2):
             time = F.silu(next(modules)(time))

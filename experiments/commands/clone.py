@@ -22,7 +22,7 @@ def add_options(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     from robust.cloners.converter import Converter
     from robust.corpus import demo_clips, load_clips
-    from robust.defenses.aligners.sphinx import with_words
+    from robust.experiments.content import Content
     from robust.experiments.outputs import Outputs
     from robust.progress import progress_bar
     from robust.strangers import Strangers
@@ -33,11 +33,11 @@ def run(options: Namespace) -> None:
     verifier = Verifier(options.device)
     strangers = Strangers(load_clips(options.content) if options.content else demo_clips(), verifier)
     contents = [strangers.content(clip, options.seed, or_demo=False) for clip in clips]
-    cloner, worded = Converter(verifier.device), cache(with_words)
+    cloner = Converter(verifier.device)
     with progress_bar("Cloning", len(clips)) as advance:
-        for clip, content in zip(clips, contents, strict=True):
+        for clip, (content, phones) in zip(clips, map(cache(Content.of), contents), strict=True):
             clone = replace(
-                worded(content), name=clip.name, audio=cloner.clone([clip.audio], content.audio)[0]
+                content, name=clip.name, audio=cloner.clone([clip.audio], content.audio, phones)[0]
             )
             outputs.save(clone, cloner=cloner.name, content=content.name, seed=options.seed)
             advance(1)

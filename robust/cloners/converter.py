@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from robust.cloners.detail import smoothed, with_detail
 from robust.cloners.network import LEVEL, OUTLINE, ConverterNetwork, cepstra, cosine_basis, log_mel
 from robust.cloners.pitch import Pitch, track_pitch
 from robust.cloners.vocoder import Vocoder
@@ -16,12 +17,18 @@ from robust.noise import generator_for
 from robust.weights import load_weights
 
 WEIGHTS = Path(__file__).parent / "weights" / "converter.safetensors"
-FIT_STEPS, FIT_RATE = 5, 0.03
+FIT_STEPS, FIT_RATE = 4, 0.025
 FIT_SOUNDS, FIT_RIPPLES = 4, 24
 
 
 def level_of(audio: Tensor) -> Tensor:
     return audio.std().clamp_min(1e-6)
+
+
+def agreeing_with(aligned: Tensor, heard: Tensor) -> Tensor:
+    """The transcript says which phones are near, and the network's ear picks among them."""
+    near = smoothed(F.one_hot(aligned, heard.shape[2])[None].float(), 7)
+    return F.normalize((heard + 0.003) * (near + 0.01), p=1, dim=2)
 
 
 class Converter:
@@ -39,24 +46,25 @@ class Converter:
         self.encoder = in_fast_precision(GE2E(), device)
 
     @torch.no_grad()
-    def clone(self, references: Sequence[Tensor], content: Tensor) -> Tensor:
-        """(references, samples of the content)."""
+    def clone(self, references: Sequence[Tensor], content: Tensor, aligned: Tensor | None = None) -> Tensor:
+        """(references, samples of the content). `aligned`, its phone at each frame, clears the words."""
         references = [reference.to(self.device) for reference in references]
         content = (content * LEVEL / level_of(content)).to(self.device)[None]
         mel, melody = log_mel(content), track_pitch(content)
         phones, outline = self.network.phones(mel), cepstra(mel)[..., :OUTLINE]
+        if aligned is not None and aligned.any():
+            phones = agreeing_with(aligned.to(self.device), phones)
         pitches = [melody.moved_to(track_pitch(reference[None])) for reference in references]
         noise = torch.randn(content.shape, generator=generator_for("breath")).to(self.device)
         vocoder = Vocoder(torch.cat([pitch.log_hz for pitch in pitches]), noise.expand(len(references), -1))
 
-        def envelopes(reference: Tensor, pitch: Pitch, pulse_mel: Tensor) -> Tensor:
+        def envelopes(reference: Tensor, pitch: Pitch, sources: Tensor) -> Tensor:
             gain = LEVEL / level_of(reference)
-            return (
-                self.network(phones, outline, pitch, pulse_mel[None], log_mel(gain * reference[None]))
-                - 2 * gain.log()
-            )
+            voice = log_mel(gain * reference[None])
+            blurred = self.network(phones, outline, pitch, sources[:, 0], voice)
+            return with_detail(blurred, sources, voice) - 2 * gain.log()
 
-        spoken = torch.cat(list(map(envelopes, references, pitches, vocoder.source_mels()[:, 0])))
+        spoken = torch.cat(list(map(envelopes, references, pitches, vocoder.source_mels().split(1))))
         clones = self.fitted(vocoder, spoken, outline, self.encoder(references))
         return (clones / clones.abs().amax(1, keepdim=True).clamp_min(1)).cpu()
 

@@ -8,13 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robust.cloners.pitch import Pitch
-from robust.cloners.vocoder import BANDS
+from robust.cloners.vocoder import BANDS, MEL_FLOOR
 from robust.layers import frame_blocks
 from robust.spectra import mel_power
 
 CEPSTRA = 24
 OUTLINE = 12  # the cepstra that reach the decoder: enough for words, too few for a voice
-MEL_FLOOR = 1e-7
 LEVEL = 0.05  # of the audio that the network hears
 
 

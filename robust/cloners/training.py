@@ -9,9 +9,9 @@ from torch import Tensor
 
 from robust.audio import RATE
 from robust.augment import excerpt, pick_clips, recolour, smooth_field, uniform
-from robust.cloners.network import LEVEL, MEL_FLOOR, OUTLINE, ConverterNetwork, cepstra, log_mel
+from robust.cloners.network import LEVEL, OUTLINE, ConverterNetwork, cepstra, log_mel
 from robust.cloners.pitch import track_pitch
-from robust.cloners.vocoder import BANDS, Vocoder
+from robust.cloners.vocoder import BANDS, Vocoder, resulting_mel
 from robust.corpus import Clip
 from robust.errors import InputError
 from robust.fitting import fit, mixed_precision
@@ -50,9 +50,8 @@ def conversion_loss(network: ConverterNetwork, target: Tensor, labels: Tensor, r
         phones = logits.detach().softmax(2)
         outline = disguised(content[..., :OUTLINE], phones).float()
         envelopes = network(phones, outline, pitch, sources[:, 0], reference_mel)
-    made = ((envelopes.exp() * sources).sum(1) + MEL_FLOOR).log()
     mistakes = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), ignore_index=0, reduction="none")
-    return (made - wanted).abs().mean() + mistakes.mean()
+    return (resulting_mel(envelopes, sources) - wanted).abs().mean() + mistakes.mean()
 
 
 def long_clips(clips: Sequence[Clip], source: Path) -> list[Clip]:

@@ -10,6 +10,7 @@ from robust.audio import RATE
 from robust.spectra import MEL_HOP, MEL_WINDOW, istft, mel_filters, power, stft
 
 BANDS = 80
+MEL_FLOOR = 1e-7
 
 
 def pulse_train(log_hz: Tensor, samples: int) -> Tensor:
@@ -21,6 +22,11 @@ def pulse_train(log_hz: Tensor, samples: int) -> Tensor:
     half_phase = torch.where(half_phase.abs() < 1e-6, 1e-6, half_phase)
     harmonics = (RATE / 2 / hz).floor()
     return (torch.sin((2 * harmonics + 1) * half_phase) / half_phase.sin() - 1) / (2 * harmonics).sqrt()
+
+
+def resulting_mel(envelopes: Tensor, source_mels: Tensor) -> Tensor:
+    """The log-mel that rendering would give, without rendering."""
+    return ((envelopes.exp() * source_mels).sum(1) + MEL_FLOOR).log()
 
 
 class Vocoder:

@@ -7,10 +7,23 @@ import torch.nn.functional as F
 from robust.__main__ import main
 from robust.adaptive.protection import Protector
 from robust.adaptive.settings import Settings
+from robust.corpus import Clip
 from robust.defenses.phonepure import PhonePuRe
+from robust.experiments.timing import untrained_paper_size
 from robust.verifier import Verifier
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def settled_gradient(protector, clip, settings):
+    """The fast path trims silences by the step before, so the step is taken twice."""
+    objective, subjects = (
+        protector.objective(settings),
+        [protector.subject(clip, protector.purifier.guide(clip))],
+    )
+    audio = [(clip.audio + 0.005 * clip.audio.flip(0).sign()).cuda()]
+    objective.gradients(subjects, audio, 0)
+    return objective.gradients(subjects, audio, 0)[0]
 
 
 def test_embeddings_match_the_cpus(verifier, demo):
@@ -23,6 +36,42 @@ def test_protection_survives(verifier, purifier, clip, gradient):
     (protected,) = Protector(PhonePuRe.load(), "cuda").protect([clip], Settings(gradient=gradient))
     assert (protected.audio - clip.audio).abs().max() <= 0.01
     assert verifier.similarity(next(purifier.purify([protected])).audio, clip.audio) < verifier.threshold
+
+
+@pytest.mark.parametrize("gradient", ["bpda", "exact"])
+def test_fast_path_gives_the_float32_gradient(clip, gradient):
+    settings = Settings(gradient=gradient, eot=15)
+    fast, plain = (
+        settled_gradient(Protector(PhonePuRe.load(), "cuda", fast), clip, settings) for fast in (True, False)
+    )
+    assert F.cosine_similarity(fast, plain, 0) > 0.99
+
+
+def test_a_step_never_waits_for_the_host(clip):
+    protector = Protector(PhonePuRe.load(), "cuda")
+    objective, subjects = (
+        protector.objective(Settings()),
+        [protector.subject(clip, protector.purifier.guide(clip))],
+    )
+    leaf = (0.9 * clip.audio).cuda().requires_grad_()
+    objective.gradients(subjects, [leaf], 0)
+    objective.earlier_silences.begin_step()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        objective.batch_loss(objective.views(1), subjects, [leaf], 1).backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert leaf.grad.abs().sum() > 0
+
+
+def test_an_exact_paper_size_step_on_ten_seconds_fits_24_gb(clip):
+    ballast = torch.empty(max(0, torch.cuda.mem_get_info()[0] - 23 * 10**9), dtype=torch.uint8, device="cuda")
+    protector = Protector(untrained_paper_size(0), "cuda")
+    gradient = settled_gradient(
+        protector, Clip("long", clip.audio.repeat(4)[:160000], text=""), Settings(eot=15)
+    )
+    assert gradient.isfinite().all()
+    del ballast
 
 
 def test_sweep_runs(tmp_path):

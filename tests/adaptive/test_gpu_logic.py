@@ -26,7 +26,10 @@ class NoHostReads(TorchFunctionMode):
 
 class NoHostScalars(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
-        assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags)
+        by_position = operator is torch.ops.aten.index.Tensor and arguments[1][0].dtype == torch.long
+        assert by_position or not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(
+            operator.tags
+        )
         return operator(*arguments, **(options or {}))
 
 
@@ -95,3 +98,12 @@ def test_compiled_networks_give_the_same_answers(narrow, clip, monkeypatch):
             [compiled.draws(clip.audio[:20000], torch.zeros(157, dtype=torch.long), Noise([1, 2]))],
             expected[:1],
         )
+
+
+def test_channels_last_gives_the_same_answers(narrow, clip):
+    """It has its own group-norm gradient."""
+    for name, parameter in narrow.stage2.named_parameters():
+        if "output_layer" not in name:
+            parameter.add_(0.05 * torch.randn_like(parameter))
+    expected = purified_and_gradient(narrow, clip)
+    assert_same(purified_and_gradient(narrow.to(memory_format=torch.channels_last), clip), expected)

@@ -21,29 +21,27 @@ def strength(protector, purifier, verifier, demo):
             scores = verifier.embed([protected.audio, *draws]) @ verifier.embed([clean.audio])[0]
             plain.append(scores[0])
             purified.append(scores[1:].mean())
-        found = float(torch.stack(plain).mean()), float(torch.stack(purified).mean())
-        print(settings, found)
-        return found
+        return float(torch.stack(plain).mean()), float(torch.stack(purified).mean())
 
     return measure
 
 
 def test_purification_undoes_non_adaptive_protection(strength):
     plain, purified = strength(gradient="none", steps=20)
-    assert plain < 0.3
+    assert plain < 0.15
     assert purified > 0.72
 
 
-@pytest.mark.parametrize(("gradient", "bound"), [("bpda", 0.6), ("exact", 0.55)])
+@pytest.mark.parametrize(("gradient", "bound"), [("bpda", 0.55), ("exact", 0.48)])
 def test_adaptive_protection_survives(strength, gradient, bound):
     plain, purified = strength(gradient=gradient, eot=4, steps=20)
-    assert plain < 0.5
+    assert plain < 0.38
     assert purified < bound
 
 
 def test_more_draws_protect_better(strength):
     """Fails if the draws share their noise or only one of them counts."""
-    assert strength(eot=8, steps=8)[1] < strength(eot=1, steps=8)[1] - 0.03
+    assert strength(eot=8, steps=8)[1] < strength(eot=1, steps=8)[1] - 0.045
 
 
 @pytest.mark.parametrize("method", ["adaptive", "attackvc"])

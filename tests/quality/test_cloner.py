@@ -1,5 +1,6 @@
 """Does the embedded cloner clone? With -s, this prints the figures in its model card."""
 
+from functools import cache
 from importlib.util import find_spec
 
 import jiwer
@@ -8,6 +9,7 @@ import torch
 from judges import campplus, heard_words
 
 from robust.corpus import load_clips
+from robust.experiments.content import Content
 from robust.strangers import Strangers
 
 
@@ -22,9 +24,14 @@ def contents(clean, verifier):
     return [strangers.content(clip, 0, or_demo=False) for clip in clean]
 
 
+@cache
+def phones_of(content):
+    return Content.of(content).phones
+
+
 def clones_of(cloner, references, contents):
     return [
-        cloner.clone([reference.audio], content.audio)[0]
+        cloner.clone([reference.audio], content.audio, phones_of(content))[0]
         for reference, content in zip(references, contents, strict=True)
     ]
 
