@@ -72,7 +72,7 @@ class AdaptiveProtection(EvasionAttack):
         clips = [Clip(f"x[{index}]", row) for index, row in enumerate(as_rows(x))]
         estimator, settings, decoys = self.estimator, self.settings(), None
         chain = PreprocessorChain(estimator.preprocessing_operations)
-        protector = Protector(chain, estimator.device, estimator.fast)
+        protector = Protector(chain, estimator.device, estimator.precision)
         if settings.needs_decoy and y is None:
             decoys = protector.choose_decoys(clips)
         elif settings.needs_decoy:

@@ -14,6 +14,7 @@ from robust.adaptive.settings import check_count
 from robust.attacks.descent import check_gradient
 from robust.audio import check_audio
 from robust.batching import batch_samples, batches
+from robust.defenses.acceleration import check_precision
 from robust.defenses.art import as_rows, chain_bytes_per_sample
 from robust.devices import choose_device, in_fast_precision
 from robust.verifier import Verifier
@@ -84,10 +85,11 @@ class SpeakerVerifier(PyTorchClassifier):
         enrolment: np.ndarray,
         preprocessing_defences: Preprocessor | Sequence[Preprocessor] = (),
         eot: int = 1,
-        fast: bool = True,
+        precision: str = "mixed",
         device_type: str = "gpu",
     ) -> None:
         check_count("eot", eot)
+        check_precision(precision)
         rows = as_rows(enrolment)
         for index, row in enumerate(rows):
             check_audio(row, f"enrolment[{index}]")
@@ -98,7 +100,7 @@ class SpeakerVerifier(PyTorchClassifier):
             else [preprocessing_defences]
         )
         super().__init__(
-            model=Scores(verifier, verifier.embed(rows.unbind()), fast),
+            model=Scores(verifier, verifier.embed(rows.unbind()), fast=precision != "float32"),
             loss=DistanceLoss(reduction="sum"),
             input_shape=(rows.shape[1],),
             nb_classes=len(rows) + 1,
@@ -109,7 +111,7 @@ class SpeakerVerifier(PyTorchClassifier):
             preprocessing=None,
             device_type=device_type,
         )
-        self.eot, self.fast, self.threshold, self.enrolment = eot, fast, verifier.threshold, rows
+        self.eot, self.precision, self.threshold, self.enrolment = eot, precision, verifier.threshold, rows
 
     def one_hot(self, y: np.ndarray | Tensor) -> np.ndarray:
         labels = y.cpu().numpy() if isinstance(y, Tensor) else np.asarray(y)

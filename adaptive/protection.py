@@ -24,16 +24,20 @@ from robust.verifier import Verifier
 
 
 class Protector:
-    """Optimises against one purifier and the verifier's encoder. Without `fast`, all is plain float32."""
+    """Optimises against one purifier and the verifier's encoder."""
 
     def __init__(
-        self, purifier: Purifier, device: str | torch.device | None = None, fast: bool = True
+        self, purifier: Purifier, device: str | torch.device | None = None, precision: str = "mixed"
     ) -> None:
         self.verifier = Verifier(device)
-        self.device, self.fast = self.verifier.device, fast
-        self.purifier = accelerated(purifier, self.device) if fast else purifier.to(self.device)
+        self.device, self.fast = self.verifier.device, precision != "float32"
+        self.purifier = accelerated(purifier, self.device, precision)
+        # BPDA takes no gradient through the purifier, so nothing in it needs sparing.
+        self.bpda = BPDA(
+            accelerated(purifier, self.device, "bfloat16") if precision == "mixed" else self.purifier
+        )
         self.encoder = (
-            in_fast_precision(self.verifier.encoder, self.device) if fast else self.verifier.encoder
+            in_fast_precision(self.verifier.encoder, self.device) if self.fast else self.verifier.encoder
         )
 
     def choose_decoys(self, clips: Sequence[Clip], pool: Sequence[Clip] | None = None) -> list[Clip]:
@@ -82,7 +86,7 @@ class Protector:
         return ExpectedLoss(
             encoder=self.encoder,
             loss=method.loss,
-            purifier=BPDA(self.purifier) if settings.gradient == "bpda" else self.purifier,
+            purifier=self.bpda if settings.gradient == "bpda" else self.purifier,
             draws=settings.draws,
             unpurified_weight=method.unpurified_weight if settings.draws else 1,
             seed=settings.seed,

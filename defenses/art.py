@@ -40,18 +40,18 @@ def chain_bytes_per_sample(steps: Sequence[object]) -> int:
 class PurifierDefense(PreprocessorPyTorch):
     """Purifies (clips, samples) with fresh noise at each call. Wrap the purifier in `BPDA` for that gradient.
 
-    Calls that need a gradient use the optimiser's noise stream, and bfloat16 where that is `fast`.
+    Calls that need a gradient use the optimiser's noise stream, in the given `precision`.
     All others use float32 and the scoring stream.
     """
 
     params = ["seed"]  # noqa: RUF012
 
     def __init__(
-        self, purifier: Purifier, seed: int = 0, fast: bool = True, device_type: str = "gpu"
+        self, purifier: Purifier, seed: int = 0, precision: str = "mixed", device_type: str = "gpu"
     ) -> None:
         super().__init__(device_type=device_type, is_fitted=True, apply_fit=False, apply_predict=True)
         self.purifier, self.seed = purifier.to(self.device), seed
-        self.for_gradients = accelerated(purifier, self.device) if fast else self.purifier
+        self.for_gradients = accelerated(purifier, self.device, precision)
         self._enrolled: list[tuple[Tensor, Tensor]] = []
         self._met: deque[tuple[Tensor, Tensor]] = deque(maxlen=REMEMBERED_CLIPS)
         self._calls = count()

@@ -61,6 +61,9 @@ def load_purifier(options: Namespace) -> "PhonePuRe":
 
 def add_method(parser: ArgumentParser) -> None:
     parser.add_argument(
+        "--precision", default="mixed", help="of gradients: mixed (the default), bfloat16 or float32"
+    )
+    parser.add_argument(
         "--method", default="adaptive", help="adaptive (the default), or attackvc: the paper's recipe"
     )
     parser.add_argument("--steps", type=count, help="gradient steps (default: 40, and 150 for attackvc)")

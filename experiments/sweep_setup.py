@@ -28,7 +28,7 @@ from robust.strangers import Strangers
 def prepare(options: Namespace, common: Settings) -> tuple[Sweep, dict[str, Any]]:
     """The sweep, and all that its cells must have in common to share a run folder."""
     purifier = load_purifier(options)
-    protector = Protector(purifier, options.device)
+    protector = Protector(purifier, options.device, options.precision)
     corpus = load_clips(options.data or DEMO)
     decoy_pool = load_clips(options.decoys) if options.decoys else []
     clips = shortest(corpus, options.per_speaker) if options.per_speaker else corpus
@@ -42,7 +42,10 @@ def prepare(options: Namespace, common: Settings) -> tuple[Sweep, dict[str, Any]
     impostor = Impostor(purifier, converter.Converter(protector.device), options.draws, common.seed)
     scorer = Scorer(impostor, strangers, {name: prepared(content) for name, content in contents.items()})
     identity = {
-        **{name: getattr(options, name) for name in ("steps", "targeted", "seed", "draws", "per_speaker")},
+        **{
+            name: getattr(options, name)
+            for name in ("steps", "targeted", "seed", "draws", "per_speaker", "precision")
+        },
         "aligner": purifier.aligner.identity(),
         "device": protector.device.type,
         "weights": {

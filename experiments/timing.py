@@ -114,4 +114,4 @@ def print_timings(options: Namespace) -> None:
         hardware = f"{torch.cuda.get_device_name(device)} (peak {gigabytes:.1f} GB)"
     print(f"Median of {options.repeats} steps on {hardware}, with {options.weights} weights and GE2E.")
     print(f"Sampler steps: {purifier.stage1.steps} in stage 1, {purifier.stage2.sampler.steps} in stage 2.")
-    print(f"The published loop runs in torch.float32, and ours in {fast_dtype(device)}.")
+    print(f"The published loop runs in torch.float32, and ours in mixed precision with {fast_dtype(device)}.")

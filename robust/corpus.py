@@ -11,7 +11,8 @@ from robust.errors import InputError
 from robust.files import write_text
 
 DEMO = Path(__file__).parent / "demo"
-AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3")
+# The last three cannot be decoded. They are listed so that they are refused by name, not passed over.
+AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3", ".opus", ".aif", ".aiff", ".m4a", ".aac", ".wma")
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +51,7 @@ def load_clips(source: Path | str) -> list[Clip]:
             raise InputError(f"{path}: would share its outputs with {twin}; rename one of them")
         clips[name.casefold()] = Clip(name, read_audio(path), speaker_of(name), read_transcript(path), path)
     if not clips:
-        raise InputError(f"{source}: no audio files ({', '.join(AUDIO_SUFFIXES)}) in this folder")
+        raise InputError(f"{source}: no audio files (WAV, FLAC, OGG or MP3) in this folder")
     return list(clips.values())
 
 
@@ -93,10 +94,10 @@ def read_transcript(path: Path) -> str | None:
 
 
 def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from error
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    if "\ufffd" in text or "\0" in text:
+        raise InputError(f"{path}: not UTF-8 text; save it as UTF-8")
+    return text
 
 
 def output_paths(clip: Clip, folder: Path) -> tuple[Path, Path]:

@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import platform
+from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
@@ -38,10 +39,13 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def in_fast_precision(model: Model, device: torch.device) -> Model:
+def in_fast_precision(model: Model, device: torch.device, spared: Sequence[nn.Module] = ()) -> Model:
     """A copy whose weights, and so its matrix products, are in `fast_dtype`. Signals stay float32."""
     fast = copy.deepcopy(model).to(device)
-    for module in fast.modules():
+    unchanged = {module for part in spared for module in part.modules()}
+    for original, module in zip(model.modules(), fast.modules(), strict=True):
+        if original in unchanged:
+            continue
         if isinstance(module, nn.RNNBase) and device.type == "cuda":
             module.flatten_parameters()  # cuDNN's float32 LSTM already runs on tensor cores
             continue

@@ -90,7 +90,7 @@ def protector(purifier):
 
 @pytest.fixture(scope="session")
 def float32_protector(purifier):
-    return Protector(purifier, "cpu", fast=False)
+    return Protector(purifier, "cpu", "float32")
 
 
 @pytest.fixture

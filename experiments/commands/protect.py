@@ -29,16 +29,14 @@ def run(options: Namespace) -> None:
     shared.check_decoys_are_used(options.decoys, settings.needs_decoy)
     clips = load_clips(options.source)
     outputs = Outputs("protect", options.out, clips, [options.source, options.decoys])
-    protector = Protector(shared.load_purifier(options), options.device)
+    protector = Protector(shared.load_purifier(options), options.device, options.precision)
     pool = load_clips(options.decoys) if options.decoys else None
     decoys = protector.choose_decoys(clips, pool) if settings.needs_decoy else None
     facts = asdict(replace(settings, steps=settings.step_count, targeted=settings.needs_decoy))
+    facts |= {"weights": options.weights, "precision": options.precision}
     with progress_bar("Protecting", settings.step_count * sum(len(clip.audio) for clip in clips)) as advance:
-        for index, clip in enumerate(
-            protector.each_protected(list(map(with_words, clips)), settings, decoys, advance)
-        ):
+        protected = protector.each_protected(list(map(with_words, clips)), settings, decoys, advance)
+        for index, clip in enumerate(protected):
             decoy = decoys[index].name if decoys else None
-            outputs.save(
-                clip, **facts, weights=options.weights, decoy=decoy, snr=snr(clips[index].audio, clip.audio)
-            )
+            outputs.save(clip, **facts, decoy=decoy, snr=snr(clips[index].audio, clip.audio))
     print(f"Protected clips: {len(clips)}, in {options.out}")

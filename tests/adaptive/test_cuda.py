@@ -42,7 +42,8 @@ def test_protection_survives(verifier, purifier, clip, gradient):
 def test_fast_path_gives_the_float32_gradient(clip, gradient):
     settings = Settings(gradient=gradient, eot=15)
     fast, plain = (
-        settled_gradient(Protector(PhonePuRe.load(), "cuda", fast), clip, settings) for fast in (True, False)
+        settled_gradient(Protector(PhonePuRe.load(), "cuda", precision), clip, settings)
+        for precision in ("mixed", "float32")
     )
     assert F.cosine_similarity(fast, plain, 0) > 0.99
 

@@ -54,9 +54,9 @@ def test_batched_bpda_step_equals_the_published_loop(float32_protector, clip, de
 def test_fast_precision_points_the_same_way(protector, float32_protector, clip, gradient):
     audio = with_random_signs(clip, 0.01, 0).audio
     fast, precise = (
-        each.objective(Settings(gradient=gradient, eot=8)).gradients(
+        each.objective(Settings(gradient=gradient, eot=15)).gradients(
             [each.subject(clip, each.purifier.guide(clip))], [audio], 0
         )[0]
         for each in (protector, float32_protector)
     )
-    assert F.cosine_similarity(fast, precise, 0) > 0.95
+    assert F.cosine_similarity(fast, precise, 0) > 0.99

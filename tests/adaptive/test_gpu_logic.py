@@ -57,7 +57,7 @@ def assert_same(found, expected):
 
 @pytest.mark.parametrize("size", ["purifier", "narrow"])
 def test_a_step_never_reads_a_tensor_on_the_host(request, size, clip):
-    protector = Protector(request.getfixturevalue(size), "cpu", fast=False)
+    protector = Protector(request.getfixturevalue(size), "cpu", "float32")
     subjects = [protector.subject(clip, protector.purifier.guide(clip))]
     waiting = protector.objective(Settings(eot=2))
     objective = replace(waiting, earlier_silences=EarlierSilences())

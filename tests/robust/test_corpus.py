@@ -36,10 +36,18 @@ def test_transcripts_are_found_as_people_save_them(tmp_path, clip):
     assert texts == {"a.v2": "One, two.", "b": "three", "1-2-3": "FOUR FIVE", "none": None}
 
 
-def test_transcript_in_another_encoding_is_named(tmp_path, clip):
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_transcript_in_another_encoding_is_named(tmp_path, clip, encoding):
     place(clip, tmp_path / "a.flac")
-    (tmp_path / "a.txt").write_text("words", encoding="utf-16")
+    (tmp_path / "a.txt").write_text("wörds" if encoding == "cp1252" else "words", encoding)
     with pytest.raises(InputError, match=r"a.txt: not UTF-8"):
+        load_clips(tmp_path)
+
+
+def test_audio_that_cannot_be_decoded_is_not_passed_over(tmp_path, clip):
+    place(clip, tmp_path / "a.flac")
+    (tmp_path / "memo.m4a").write_bytes(b"\0\0\0 ftypM4A ")
+    with pytest.raises(InputError, match=r"memo.m4a: not readable as audio"):
         load_clips(tmp_path)
 
 
