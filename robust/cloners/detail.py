@@ -21,7 +21,7 @@ def with_detail(envelopes: Tensor, sources: Tensor, reference: Tensor) -> Tensor
     basis = cosine_basis(BANDS, envelopes.device)
     to_ripples, to_bands = torch.linalg.inv(basis)[:, :RIPPLES], basis[:RIPPLES]
     made, real = resulting_mel(envelopes, sources) @ to_ripples, reference @ to_ripples
-    distances = torch.cdist(*(smoothed(ripples[..., :MATCHED_RIPPLES])[0] for ripples in (made, real)))
+    distances = torch.cdist(smoothed(made)[0, :, :MATCHED_RIPPLES], smoothed(real)[0, :, :MATCHED_RIPPLES])
     nearest = real[:, distances.topk(NEIGHBOURS, largest=False).indices].mean(2)
     envelopes = envelopes + (BORROWED_SHARE * smoothed(nearest - made) @ to_bands).unsqueeze(1)
 
