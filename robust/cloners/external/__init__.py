@@ -1,0 +1,1 @@
+"""Other people's cloners, each run outside this process."""
