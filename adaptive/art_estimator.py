@@ -138,5 +138,5 @@ class SpeakerVerifier(PyTorchClassifier):
             total.index_add_(
                 0, index, super().loss_gradient(rows[index], labels[index], training_mode, **kwargs)
             )
-        check_gradient(total, [f"x[{row}]" for row in range(len(rows))])
+        check_gradient(total.unbind(), [f"x[{row}]" for row in range(len(rows))])
         return total / self.eot if isinstance(x, Tensor) else (total / self.eot).cpu().numpy()

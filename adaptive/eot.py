@@ -6,22 +6,26 @@ from itertools import groupby
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor
 
-from robust.attacks.losses import Loss
-from robust.batching import batches
+from robust.attacks.descent import Measured
+from robust.attacks.method import Method
+from robust.batching import batches, shrinking
 from robust.defenses.purifier import Purifier
+from robust.encoders.encoder import Encoder
+from robust.encoders.ge2e import GE2E
 from robust.encoders.silence import EarlierSilences, trim_silences
 from robust.noise import Noise
 
 
 class Subject(NamedTuple):
-    """What stays fixed about a clip while it is optimised."""
+    """What stays fixed about a clip while it is optimised. Voices have an embedding for each encoder."""
 
     name: str
     guidance: Tensor
-    owner: Tensor
-    decoy: Tensor | None
+    owner: list[Tensor]
+    decoy: list[Tensor] | None
 
 
 class View(NamedTuple):
@@ -32,42 +36,54 @@ class View(NamedTuple):
     weight: float
 
 
-@dataclass(frozen=True)
+@dataclass
 class ExpectedLoss:
     """The mean loss over `draws` purifications, plus the weighted loss on the unpurified audio."""
 
-    encoder: nn.Module
-    loss: Loss
+    encoders: Sequence[Encoder]
+    method: Method
     purifier: Purifier
     draws: int
-    unpurified_weight: float
     seed: int
     batch_samples: int
     earlier_silences: EarlierSilences | None = None
 
-    def gradients(self, subjects: Sequence[Subject], audio: Sequence[Tensor], step: int) -> list[Tensor]:
-        leaves = [row.detach().requires_grad_() for row in audio]
+    def measure(self, subjects: Sequence[Subject], audio: Sequence[Tensor], step: int) -> Measured:
         if self.earlier_silences:
             self.earlier_silences.begin_step()
-        with torch.enable_grad():
-            for batch in batches(
-                self.views(len(leaves)), lambda view: len(leaves[view.clip]), self.batch_samples
-            ):
-                total = self.batch_loss(batch, subjects, leaves, step)
-                if total.requires_grad:
-                    total.backward(inputs=leaves)
-        return [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves]
+        measured, self.batch_samples = shrinking(
+            lambda limit: self.in_batches(subjects, audio, step, limit),
+            self.batch_samples,
+            max(map(len, audio)),
+        )
+        return measured
+
+    @torch.enable_grad()
+    def in_batches(
+        self, subjects: Sequence[Subject], audio: Sequence[Tensor], step: int, limit: int
+    ) -> Measured:
+        leaves, views, seen = [row.detach().requires_grad_() for row in audio], self.views(len(audio)), []
+        if self.earlier_silences:
+            self.earlier_silences.rewind()
+        for batch in batches(views, lambda view: len(leaves[view.clip]), limit):
+            losses, similarities = self.batch_losses(batch, subjects, leaves, step)
+            if losses.requires_grad:
+                losses.sum().backward(inputs=leaves)
+            seen.append(torch.stack([losses, similarities]).detach())
+        losses, similarities = torch.cat(seen, 1).unflatten(1, (len(audio), -1))
+        gradients = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves]
+        return Measured(gradients, losses.sum(1), similarities[:, : self.draws or 1].mean(1))
 
     def views(self, clips: int) -> list[View]:
         weights: list[tuple[int | None, float]] = [(draw, 1 / self.draws) for draw in range(self.draws)]
-        if self.unpurified_weight:
-            weights.append((None, self.unpurified_weight))
+        if unpurified := (self.method.unpurified_weight if self.draws else 1):
+            weights.append((None, unpurified))
         return [View(clip, draw, weight) for clip in range(clips) for draw, weight in weights]
 
-    def batch_loss(
+    def heard(
         self, batch: list[View], subjects: Sequence[Subject], audio: list[Tensor], step: int
-    ) -> Tensor:
-        """A clip's draws share a purifier call, and every clip shares the encoder call."""
+    ) -> list[Tensor]:
+        """A clip's draws share a purifier call."""
         rows: list[Tensor] = []
         for (clip, unpurified), group in groupby(batch, lambda view: (view.clip, view.draw is None)):
             if unpurified:
@@ -76,8 +92,37 @@ class ExpectedLoss:
             draws = [view.draw for view in group if view.draw is not None]
             noise = Noise.for_optimising(self.seed, subjects[clip].name, step, draws)
             rows += self.purifier.draws(audio[clip], subjects[clip].guidance, noise).unbind()
-        embeddings = self.encoder(rows, self.earlier_silences or trim_silences)
-        owners = torch.stack([subjects[view.clip].owner for view in batch])
-        decoys = [decoy for view in batch if (decoy := subjects[view.clip].decoy) is not None]
-        losses = self.loss(embeddings, owners, torch.stack(decoys) if decoys else None)
-        return losses @ torch.tensor([view.weight for view in batch]).to(losses, non_blocking=True)
+        return rows
+
+    def embedded(self, encoder: Encoder, rows: list[Tensor]) -> Sequence[Tensor]:
+        """For each row, the vectors that the loss is summed over."""
+        if not isinstance(encoder, GE2E):
+            return encoder(rows).split(1)
+        windows = encoder.each_window(rows, self.earlier_silences or trim_silences)
+        return windows if self.method.windowed else [row.mean(0, keepdim=True) for row in windows]
+
+    def batch_losses(
+        self, batch: list[View], subjects: Sequence[Subject], audio: list[Tensor], step: int
+    ) -> tuple[Tensor, Tensor]:
+        """Each view's weighted loss, and its similarity to the owner by the first encoder."""
+        rows, owners = self.heard(batch, subjects, audio, step), [subjects[view.clip] for view in batch]
+        losses, similarities = [], []
+        for index, encoder in enumerate(self.encoders):
+            vectors = self.embedded(encoder, rows)
+            of_vector = [owner for owner, row in zip(owners, vectors, strict=True) for _ in range(len(row))]
+            decoys = [owner.decoy[index] for owner in of_vector if owner.decoy]
+            each = self.method.loss(
+                torch.cat(list(vectors)),
+                torch.stack([owner.owner[index] for owner in of_vector]),
+                torch.stack(decoys) if decoys else None,
+            )
+            sums = torch.stack([row.sum() for row in each.split([len(row) for row in vectors])])
+            losses.append(self.method.encoder_weights.get(encoder.name, 1) * sums)
+            means = torch.stack([row.detach().mean(0) for row in vectors])
+            similarities.append(
+                F.cosine_similarity(means, torch.stack([owner.owner[index] for owner in owners]))
+            )
+        total = torch.stack(losses).sum(0)
+        return total * torch.tensor([view.weight for view in batch]).to(
+            total, non_blocking=True
+        ), similarities[0]

@@ -1,6 +1,8 @@
 """Protecting clips against a purifier."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,53 +10,93 @@ from torch import Tensor
 from robust.adaptive.bpda import BPDA
 from robust.adaptive.eot import ExpectedLoss, Subject
 from robust.adaptive.settings import Settings
-from robust.attacks.descent import descend
-from robust.attacks.methods import METHODS
-from robust.audio import check_audio
+from robust.adaptive.surrogate import Surrogate
+from robust.attacks.descent import Descent, Measured
+from robust.audio import RATE, check_audio
 from robust.batching import batch_samples, batches
+from robust.catalog import load_encoder
 from robust.corpus import Clip, demo_clips
-from robust.defenses.acceleration import accelerated
+from robust.defenses.acceleration import accelerated, check_precision
 from robust.defenses.purifier import Purifier
 from robust.devices import in_fast_precision
+from robust.encoders.encoder import Encoder
 from robust.encoders.silence import EarlierSilences
 from robust.errors import InputError
 from robust.progress import Advance, ignore
+from robust.spectra import band_limited
 from robust.strangers import Strangers
 from robust.verifier import Verifier
 
 
+class Protected(NamedTuple):
+    """With what the optimiser saw at each step."""
+
+    clip: Clip
+    losses: list[float]
+    similarities: list[float]
+
+
 class Protector:
-    """Optimises against one purifier and the verifier's encoder."""
+    """Optimises against one purifier, and the given encoders or else the method's own."""
 
     def __init__(
-        self, purifier: Purifier, device: str | torch.device | None = None, precision: str = "mixed"
+        self,
+        purifier: Purifier,
+        device: str | torch.device | None = None,
+        precision: str = "mixed",
+        encoders: Sequence[Encoder | str] = (),
     ) -> None:
-        self.verifier = Verifier(device)
-        self.device, self.fast = self.verifier.device, precision != "float32"
-        self.purifier = accelerated(purifier, self.device, precision)
-        # BPDA takes no gradient through the purifier, so nothing in it needs sparing.
-        self.bpda = BPDA(
-            accelerated(purifier, self.device, "bfloat16") if precision == "mixed" else self.purifier
-        )
-        self.encoder = (
-            in_fast_precision(self.verifier.encoder, self.device) if self.fast else self.verifier.encoder
-        )
+        check_precision(precision)
+        self.verifier, self.purifier, self.encoders = Verifier(device), purifier, encoders
+        self.device, self.precision = self.verifier.device, precision
+        self.looking_through, self.encoder = cache(self.tuned_purifier), cache(self.tuned_encoder)
+
+    def tuned_purifier(self, gradient: str) -> Purifier:
+        if gradient == "exact" and not self.purifier.differentiable:
+            raise InputError("gradient exact: this purifier has no gradient; use bpda")
+        if gradient in ("exact", "none"):
+            return accelerated(self.purifier, self.device, self.precision)
+        # No gradient goes through the purifier, so nothing in it needs sparing.
+        forward = accelerated(self.purifier, self.device, self.precision.replace("mixed", "bfloat16"))
+        if gradient == "bpda":
+            return BPDA(forward)
+        if (stand_in := self.purifier.stand_in()) is None:
+            raise InputError("gradient surrogate: this purifier has no cheaper stand-in; use bpda or exact")
+        return Surrogate(forward, accelerated(stand_in, self.device, self.precision))
+
+    def tuned_encoder(self, given: Encoder | str) -> tuple[Encoder, Encoder]:
+        """In float32, and as gradients are taken through it."""
+        encoder = load_encoder(given, self.device) if isinstance(given, str) else given.to(self.device)
+        fast = encoder.takes_bfloat16 and self.precision != "float32"
+        return encoder, in_fast_precision(encoder, self.device) if fast else encoder
+
+    def attacked(self, settings: Settings) -> list[tuple[Encoder, Encoder]]:
+        return list(map(self.encoder, self.encoders or settings.recipe.encoders))
 
     def choose_decoys(self, clips: Sequence[Clip], pool: Sequence[Clip] | None = None) -> list[Clip]:
         """For each clip, the least similar stranger in `pool`, or among the clips and the demo speech."""
         strangers = Strangers(pool or [*clips, *demo_clips()], self.verifier)
-        return [strangers.decoy(clip) for clip in clips]
+        voices = self.verifier.embed(clip.audio for clip in clips) if pool else strangers.embeddings
+        return list(map(strangers.decoy, clips, voices))
 
     def protect(
         self, clips: Sequence[Clip], settings: Settings, decoys: Sequence[Clip] | None = None
     ) -> list[Clip]:
         """The protected clips. `decoys` has one for each, and is chosen if a targeted method lacks it."""
-        return list(self.each_protected(clips, settings, decoys, ignore))
+        return [protected.clip for protected in self.each_protected(clips, settings, decoys, ignore)]
 
     def each_protected(
-        self, clips: Sequence[Clip], settings: Settings, decoys: Sequence[Clip] | None, advance: Advance
-    ) -> Iterator[Clip]:
-        """Yields clips as they finish, and tells `advance` the samples done at each step."""
+        self,
+        clips: Sequence[Clip],
+        settings: Settings,
+        decoys: Sequence[Clip] | None,
+        advance: Advance,
+        rate: int = RATE,
+    ) -> Iterator[Protected]:
+        """Yields clips as they finish, and tells `advance` the samples done at each step.
+
+        They are to be saved at `rate`, so only what that rate can hold counts.
+        """
         for clip in clips:
             check_audio(clip.audio, clip)
             if clip.audio.abs().max() > 1:
@@ -62,46 +104,50 @@ class Protector:
         aims: Sequence[Clip | None] = [None] * len(clips)
         if settings.needs_decoy:
             aims = decoys or self.choose_decoys(clips)
-        guides = self.purifier.guides(clips) if settings.draws else [torch.empty(0)] * len(clips)
-        for group in batches(range(len(clips)), lambda i: len(clips[i].audio), self.batch_samples(settings)):
-            subjects = [self.subject(clips[i], guides[i], aims[i]) for i in group]
-            yield from self.protect_together([clips[i] for i in group], subjects, settings, advance)
+        planned = self.objective(settings)
+        guides = planned.purifier.guides(clips) if planned.draws else [torch.empty(0)] * len(clips)
+        for group in batches(range(len(clips)), lambda i: clips[i].samples, planned.batch_samples):
+            subjects = [self.subject(clips[i], settings, guides[i], aims[i]) for i in group]
+            yield from self.protect_together([clips[i] for i in group], subjects, settings, advance, rate)
 
     def protect_together(
-        self, clips: Sequence[Clip], subjects: Sequence[Subject], settings: Settings, advance: Advance
-    ) -> list[Clip]:
+        self,
+        clips: Sequence[Clip],
+        subjects: Sequence[Subject],
+        settings: Settings,
+        advance: Advance,
+        rate: int,
+    ) -> list[Protected]:
         objective = self.objective(settings)
 
-        def gradients(audio: list[Tensor], step: int) -> list[Tensor]:
-            found = objective.gradients(subjects, audio, step)
+        def measure(audio: list[Tensor], step: int) -> Measured:
+            measured = objective.measure(subjects, [band_limited(row, rate) for row in audio], step)
             advance(sum(map(len, audio)))
-            return found
+            return measured._replace(gradients=[band_limited(row, rate) for row in measured.gradients])
 
-        rule = METHODS[settings.method].rule
-        audio = descend(clips, gradients, rule, settings.eps, settings.step_count, settings.seed, self.device)
-        return list(map(Clip.with_audio, clips, audio))
+        descent = Descent(clips, settings.budget, measure, settings.seed, self.device)
+        audio = settings.recipe.run(descent, settings.step_count)
+        losses = torch.stack([seen.loss for seen in descent.history], 1).tolist()
+        similarities = torch.stack([seen.owner_similarity for seen in descent.history], 1).tolist()
+        return list(map(Protected, map(Clip.with_audio, clips, audio), losses, similarities))
 
     def objective(self, settings: Settings) -> ExpectedLoss:
-        method = METHODS[settings.method]
+        draws = settings.draws
+        purifier = self.looking_through(settings.gradient) if draws else self.purifier
+        on_fast_gpu = self.precision != "float32" and self.device.type == "cuda"
         return ExpectedLoss(
-            encoder=self.encoder,
-            loss=method.loss,
-            purifier=self.bpda if settings.gradient == "bpda" else self.purifier,
-            draws=settings.draws,
-            unpurified_weight=method.unpurified_weight if settings.draws else 1,
+            encoders=[fast for _, fast in self.attacked(settings)],
+            method=settings.recipe,
+            purifier=purifier,
+            draws=draws if purifier.random else min(draws, 1),
             seed=settings.seed,
-            batch_samples=self.batch_samples(settings),
-            earlier_silences=EarlierSilences() if self.fast and self.device.type == "cuda" else None,
+            batch_samples=batch_samples(self.device, purifier.bytes_per_sample if draws else 0),
+            earlier_silences=EarlierSilences() if on_fast_gpu else None,
         )
-
-    def batch_samples(self, settings: Settings) -> int:
-        return batch_samples(self.device, self.purifier.bytes_per_sample if settings.draws else 0)
 
     @torch.no_grad()
-    def subject(self, clip: Clip, guidance: Tensor, decoy: Clip | None = None) -> Subject:
-        def embedding(of: Clip) -> Tensor:
-            return self.verifier.encoder([of.audio.to(self.device)])[0]
+    def subject(self, clip: Clip, settings: Settings, guidance: Tensor, decoy: Clip | None = None) -> Subject:
+        def voice(of: Clip) -> list[Tensor]:
+            return [encoder([of.audio.to(self.device)])[0] for encoder, _ in self.attacked(settings)]
 
-        return Subject(
-            clip.name, guidance.to(self.device), embedding(clip), embedding(decoy) if decoy else None
-        )
+        return Subject(clip.name, guidance.to(self.device), voice(clip), voice(decoy) if decoy else None)

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from numbers import Integral
 
-from robust.attacks.methods import METHODS
+from robust.attacks.budget import KINDS, Budget
+from robust.attacks.method import Method
+from robust.attacks.methods import find_method
 from robust.errors import InputError
 
-GRADIENTS = ("none", "bpda", "exact")
-MIN_EPS = 1e-6  # float32 audio cannot hold much less
+GRADIENTS = ("none", "bpda", "surrogate", "exact")
 
 
 def check_count(name: str, value: object) -> None:
@@ -17,33 +18,50 @@ def check_count(name: str, value: object) -> None:
 
 @dataclass(frozen=True)
 class Settings:
-    """`steps` and `targeted` follow the method unless they are given."""
+    """`steps`, `targeted` and the budget (one of `eps`, `snr` and `masking`) default to the method's."""
 
     method: str = "adaptive"
     gradient: str = "exact"
     eot: int = 4
-    eps: float = 0.01
+    eps: float | None = None
     steps: int | None = None
     targeted: bool | None = None
     seed: int = 0
+    snr: float | None = None
+    masking: float | None = None
 
     def __post_init__(self) -> None:
-        if self.method not in METHODS:
-            raise InputError(f"method {self.method}: expected {' or '.join(METHODS)}")
         if self.gradient not in GRADIENTS:
             raise InputError(f"gradient {self.gradient}: expected {', '.join(GRADIENTS)}")
-        if not MIN_EPS <= self.eps <= 1:
-            raise InputError(f"eps {self.eps}: expected a budget from {MIN_EPS:g} to 1, such as 0.01")
+        if len(self.given_budgets) > 1:
+            raise InputError(f"{' and '.join(map(str, self.given_budgets))}: give one budget")
+        self.budget.check()
         check_count("eot", self.eot)
         check_count("steps", self.step_count)
 
     @property
+    def recipe(self) -> Method:
+        return find_method(self.method)
+
+    @property
+    def given_budgets(self) -> list[Budget]:
+        return [Budget(kind, getattr(self, kind)) for kind in KINDS if getattr(self, kind) is not None]
+
+    @property
+    def budget(self) -> Budget:
+        return [*self.given_budgets, self.recipe.budget][0]
+
+    @property
     def step_count(self) -> int:
-        return METHODS[self.method].steps if self.steps is None else self.steps
+        return self.recipe.steps if self.steps is None else self.steps
+
+    @property
+    def total_steps(self) -> int:
+        return self.recipe.total_steps(self.step_count)
 
     @property
     def needs_decoy(self) -> bool:
-        return METHODS[self.method].targeted if self.targeted is None else self.targeted
+        return self.recipe.targeted if self.targeted is None else self.targeted
 
     @property
     def draws(self) -> int:

@@ -1,22 +1,23 @@
-"""The protection methods: each is a loss and an update rule for the one descent loop."""
+"""The protection methods, by name."""
 
-from dataclasses import dataclass
+from functools import partial
 
-from robust.attacks.losses import Loss, attackvc_loss, cosine_loss
-from robust.attacks.rules import Rule, SignedMomentum, TanhAdam
-
-
-@dataclass(frozen=True)
-class Method:
-    loss: Loss
-    rule: type[Rule]
-    steps: int
-    targeted: bool
-    unpurified_weight: float
-    """When adapting, the weight of the loss on unpurified audio, beside 1 for purified."""
-
+from robust.attacks.antifake import ANTIFAKE
+from robust.attacks.losses import attackvc_loss, cosine_loss
+from robust.attacks.method import Method
+from robust.attacks.rules import Momentum, TanhAdam
+from robust.attacks.voiceguard import VOICEGUARD
+from robust.plugins import choose, plain
 
 METHODS = {
-    "adaptive": Method(cosine_loss, SignedMomentum, steps=40, targeted=False, unpurified_weight=0.25),
-    "attackvc": Method(attackvc_loss, TanhAdam, steps=150, targeted=True, unpurified_weight=0),
+    "adaptive": Method(cosine_loss, Momentum, unpurified_weight=0.25),
+    "attackvc": Method(attackvc_loss, TanhAdam, steps=150, targeted=True),
+    "antifake": ANTIFAKE,
+    "voiceguard": VOICEGUARD,
 }
+
+
+def find_method(spec: str) -> Method:
+    return choose(
+        "method", spec, {name: plain(name, partial(METHODS.__getitem__, name)) for name in METHODS}, Method
+    )

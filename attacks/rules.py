@@ -1,51 +1,55 @@
-"""Update rules. Each moves (clips, samples) of perturbation, measured in budgets, against a gradient."""
+"""Update rules. Each moves one clip's position, a perturbation measured in budgets, against a gradient."""
 
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from robust.attacks.budget import Allowance
+
 
 class Rule(Protocol):
-    def __init__(self, start: Tensor, eps: float, steps: int) -> None:
+    position: Tensor
+
+    def __init__(self, start: Tensor, allowance: Allowance, steps: int) -> None:
         """`start` is standard normal noise."""
 
-    def perturbation(self) -> Tensor:
-        """Values in [-1, 1]."""
-
     def update(self, gradient: Tensor, step: int) -> None:
-        """Follow the gradient of the loss with respect to the audio."""
+        """Follow the gradient of the loss with respect to the position."""
 
 
-class SignedMomentum:
-    """Signed steps along an average of normalised gradients, shrinking as they go."""
+class Momentum:
+    """Steepest steps along an average of normalised gradients, shrinking as they go.
 
-    FIRST_STEP, LAST_STEP, MOMENTUM = 0.5, 0.04, 0.8
+    The steps add up beyond the budget, so that one noisy draw does not undo what many have agreed on.
+    """
 
-    def __init__(self, start: Tensor, eps: float, steps: int) -> None:
+    FIRST_STEP, LAST_STEP, MOMENTUM, REACH = 0.85, 0.2, 0.65, 2.5
+
+    def __init__(self, start: Tensor, allowance: Allowance, steps: int) -> None:
         # At the clean clip itself, similarity is at its peak and has no gradient.
-        self.position = (0.1 * start).clamp(-1, 1)
-        self.velocity = torch.zeros_like(start)
+        self.allowance, self.position = allowance, allowance.project(0.1 * start)
+        self.velocity, self.total = torch.zeros_like(start), self.position
         self.sizes = torch.linspace(self.FIRST_STEP, self.LAST_STEP, steps).tolist()
 
-    def perturbation(self) -> Tensor:
-        return self.position
-
     def update(self, gradient: Tensor, step: int) -> None:
-        self.velocity = self.MOMENTUM * self.velocity + gradient / gradient.abs().sum(1, keepdim=True)
-        self.position = (self.position - self.sizes[step] * self.velocity.sign()).clamp(-1, 1)
+        self.velocity = self.MOMENTUM * self.velocity + gradient / gradient.abs().mean()
+        move = self.sizes[step] * self.allowance.steepest(self.velocity)
+        self.total = self.REACH * self.allowance.project((self.total - move) / self.REACH)
+        self.position = self.allowance.project(self.total)
 
 
 class TanhAdam:
-    """AttackVC's rule, as the De-AntiFake paper sets it: Adam on w, where d = eps·tanh(w)."""
+    """AttackVC's rule, as the De-AntiFake paper sets it: Adam on w, where the position is tanh(w)."""
 
-    def __init__(self, start: Tensor, eps: float, steps: int) -> None:
-        self.w, self.eps = start.clone(), eps
-        self.adam = torch.optim.Adam([self.w], lr=0.1)
+    def __init__(self, start: Tensor, allowance: Allowance, steps: int) -> None:
+        self.w, self.position = start.clone(), start.tanh()
+        self.adam = torch.optim.Adam([self.w], lr=self.rate(steps))
 
-    def perturbation(self) -> Tensor:
-        return self.w.tanh()
+    def rate(self, steps: int) -> float:
+        return 0.1
 
     def update(self, gradient: Tensor, step: int) -> None:
-        self.w.grad = gradient * self.eps * (1 - self.w.tanh() ** 2)
+        self.w.grad = gradient * (1 - self.position**2)
         self.adam.step()
+        self.position = self.w.tanh()

@@ -1,19 +1,19 @@
 """The tuned copy of a purifier that gradients are taken through."""
 
 from importlib.util import find_spec
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from robust.defenses.networks.compact import CompactDenoiser
 from robust.defenses.networks.diffwave import DiffWave
+from robust.defenses.networks.image import ImageDenoiser
 from robust.defenses.networks.ncsnpp import NCSNpp
-from robust.devices import in_fast_precision, keep_freed_memory
+from robust.defenses.networks.refiner import Refiner
+from robust.devices import Model, in_fast_precision, keep_freed_memory
 from robust.errors import InputError
 
 PRECISIONS = ("mixed", "bfloat16", "float32")
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def check_precision(precision: str) -> None:
@@ -25,16 +25,17 @@ def accelerated(purifier: Model, device: torch.device, precision: str) -> Model:
     """In fast precision and channels-last, and on a GPU with its paper-size networks compiled.
 
     "mixed" spares compact's stage 1: stage 2's gradient is steep wherever that output nears zero, so its
-    rounding alone can turn an exact gradient by 15 degrees. "float32" changes nothing.
+    rounding alone can turn an exact gradient by 15 degrees. "float32" changes nothing, and networks
+    that are not ours are never converted.
     """
     check_precision(precision)
     if precision == "float32":
         return purifier.to(device)
-    spared = [
-        part for part in purifier.modules() if precision == "mixed" and isinstance(part, CompactDenoiser)
-    ]
-    fast = in_fast_precision(purifier, device, spared)
-    fast.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    networks = (DiffWave, Refiner, ImageDenoiser, *([] if precision == "mixed" else [CompactDenoiser]))
+    fast = in_fast_precision(
+        purifier, device, [part for part in purifier.modules() if isinstance(part, networks)]
+    )
+    fast.to(memory_format=torch.channels_last)
     if device.type == "cpu":
         keep_freed_memory()
     elif find_spec("triton"):

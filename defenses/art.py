@@ -1,6 +1,5 @@
 """Any purifier as a preprocessor for the Adversarial Robustness Toolbox."""
 
-from collections import deque
 from collections.abc import Sequence
 from itertools import count
 from typing import Any
@@ -19,7 +18,14 @@ from robust.errors import InputError
 from robust.noise import Noise
 
 SAME_CLIP = 0.3  # waveform cosine: 0 for other speech, and over 0.3 even under noise 10 dB louder
-REMEMBERED_CLIPS = 256
+REMEMBERED_CLIPS = 4096
+SKETCH_SAMPLES = 2048
+Guides = tuple[Tensor, list[Tensor]]  # of clips of one length: their sketches and their guidance
+
+
+def sketch(row: Tensor) -> Tensor:
+    """Enough of a clip to know it again, so that a search of a whole corpus costs next to nothing."""
+    return F.normalize(row[:: max(1, len(row) // SKETCH_SAMPLES)], dim=0)
 
 
 def as_rows(x: np.ndarray | Tensor) -> Tensor:
@@ -52,8 +58,8 @@ class PurifierDefense(PreprocessorPyTorch):
         super().__init__(device_type=device_type, is_fitted=True, apply_fit=False, apply_predict=True)
         self.purifier, self.seed = purifier.to(self.device), seed
         self.for_gradients = accelerated(purifier, self.device, precision)
-        self._enrolled: list[tuple[Tensor, Tensor]] = []
-        self._met: deque[tuple[Tensor, Tensor]] = deque(maxlen=REMEMBERED_CLIPS)
+        self._enrolled: dict[int, Guides] = {}
+        self._met: dict[int, Guides] = {}
         self._calls = count()
 
     def enrol(self, x: np.ndarray, transcripts: Sequence[str | None]) -> None:
@@ -61,25 +67,26 @@ class PurifierDefense(PreprocessorPyTorch):
         if len(x) != len(transcripts):
             raise InputError(f"transcripts: expected one for each of {len(x)} clips, not {len(transcripts)}")
         rows = enumerate(zip(as_rows(x), transcripts, strict=True))
-        self._enrolled += self._entries([Clip(f"x[{index}]", row, text=text) for index, (row, text) in rows])
+        self._remember(self._enrolled, [Clip(f"x[{index}]", row, text=text) for index, (row, text) in rows])
 
-    def _entries(self, clips: Sequence[Clip]) -> list[tuple[Tensor, Tensor]]:
-        guided = zip(clips, self.purifier.guides(clips), strict=True)
-        return [(F.normalize(clip.audio, dim=0), guidance.to(self.device)) for clip, guidance in guided]
+    def _remember(self, memory: dict[int, Guides], clips: Sequence[Clip], most: int | None = None) -> None:
+        if clips:
+            sketches, guides = memory.get(clips[0].samples, (torch.empty(0), []))
+            sketches = torch.cat([sketches, torch.stack([sketch(clip.audio) for clip in clips])])
+            guides = guides + [guidance.to(self.device) for guidance in self.purifier.guides(clips)]
+            memory[clips[0].samples] = sketches[-(most or 0) :], guides[-(most or 0) :]
 
     def guidance_for(self, row: Tensor) -> Tensor:
         """A row like no enrolled clip is recognised and aligned when first met."""
         row = row.detach().cpu()
-        unit = F.normalize(row, dim=0)
-        for entries in (self._enrolled, self._met):
-            scored = [
-                (float(audio @ unit), guidance) for audio, guidance in entries if len(audio) == len(row)
-            ]
-            score, guidance = max(scored, key=lambda pair: pair[0], default=(0.0, row))
+        for sketches, guides in (
+            memory[len(row)] for memory in (self._enrolled, self._met) if len(row) in memory
+        ):
+            score, nearest = (sketches @ sketch(row)).max(0)
             if score >= SAME_CLIP:
-                return guidance
-        self._met += self._entries([Clip("x", row)])
-        return self._met[-1][1]
+                return guides[nearest]
+        self._remember(self._met, [Clip("x", row)], REMEMBERED_CLIPS)
+        return self._met[len(row)][1][-1]
 
     def forward(self, x: Tensor, y: Any = None) -> tuple[Tensor, Any]:
         rows, call, purified = as_rows(x), next(self._calls), []

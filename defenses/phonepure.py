@@ -1,7 +1,9 @@
 """PhonePuRe (Fan et al., ICML 2025): purification, then phoneme-guided refinement."""
 
+import copy
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
@@ -14,6 +16,7 @@ from robust.defenses.purifier import Purifier
 from robust.defenses.stage1 import WaveformDiffusion
 from robust.defenses.stage2 import SpectrogramDiffusion
 from robust.defenses.weight_sources import load_stages
+from robust.errors import InputError
 from robust.noise import Noise
 
 log = logging.getLogger(__name__)
@@ -39,18 +42,27 @@ class PhonePuRe(Purifier):
     def bytes_per_sample(self) -> int:
         return self.stage2.bytes_per_sample
 
-    def guides(self, clips: Sequence[Clip]) -> list[Tensor]:
-        return [guidance for guidance, _ in self.guides_and_problems(clips)]
+    def stand_in(self) -> Purifier:
+        """`compact` for the paper's size, and for `compact` its first stage."""
+        return PhonePuRe.load() if isinstance(self.stage2.network, ScoreRefiner) else self.stage1
+
+    def with_steps(self, first: int | None, second: int | None) -> "PhonePuRe":
+        """The same networks under a longer or shorter sampler."""
+        stage1, stage2 = copy.copy(self.stage1), copy.copy(self.stage2)
+        if first and first > stage1.network.levels:
+            raise InputError(f"{first} stage-1 steps: these weights know {stage1.network.levels} at most")
+        stage1.steps = first or stage1.steps
+        stage2.sampler = replace(stage2.sampler, steps=second or stage2.sampler.steps)
+        return PhonePuRe(stage1, stage2, self.aligner)
 
     def guides_and_problems(self, clips: Sequence[Clip]) -> list[tuple[Tensor, str | None]]:
         """For each clip the phone at each frame, and why it has none if so."""
-        network, spectrogram, found = self.stage2.network, self.stage2.spectrogram, []
-        for clip, (phones, problem) in zip(clips, self.aligner.align(clips), strict=True):
-            frames = spectrogram.frames(len(clip.audio))
+        found = []
+        for clip, (phones, problem) in zip(clips, self.aligner.remembered(clips), strict=True):
             try:
-                guidance = network.lay_out(phones, frames, spectrogram.hop)
+                guidance = self.stage2.lay_out(phones, clip.samples)
             except UnknownPhoneError as error:
-                guidance, problem = network.lay_out([], frames, spectrogram.hop), str(error)
+                guidance, problem = self.stage2.lay_out([], clip.samples), str(error)
             if problem:
                 log.warning("%s: purified without phones: %s", clip, problem)
             found.append((guidance, problem))

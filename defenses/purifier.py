@@ -14,6 +14,11 @@ from robust.noise import Noise
 class Purifier(nn.Module, ABC):
     """A pure function of audio, guidance and replayable noise."""
 
+    random = True
+    """If not, one draw stands for all."""
+    differentiable = True
+    """If not, it passes gradients back as if it were the identity, and has no exact ones."""
+
     @property
     def bytes_per_sample(self) -> int:
         """The least memory that its gradient needs for a sample of audio, which sizes the batches."""
@@ -21,7 +26,15 @@ class Purifier(nn.Module, ABC):
 
     def guides(self, clips: Sequence[Clip]) -> list[Tensor]:
         """What `forward` needs to know about each clip, found once: for PhonePuRe, its phones."""
-        return [torch.empty(0) for _ in clips]
+        return [guidance for guidance, _ in self.guides_and_problems(clips)]
+
+    def guides_and_problems(self, clips: Sequence[Clip]) -> list[tuple[Tensor, str | None]]:
+        """Each clip's guidance, and why it is poor if so."""
+        return [(torch.empty(0), None) for _ in clips]
+
+    def stand_in(self) -> "Purifier | None":
+        """A cheaper purifier with similar gradients."""
+        return None
 
     def guide(self, clip: Clip) -> Tensor:
         return self.guides([clip])[0]
@@ -41,7 +54,26 @@ class Purifier(nn.Module, ABC):
         for clip in clips:
             check_audio(clip.audio, clip)
         for clip, guidance in zip(clips, self.guides(clips), strict=True):
-            audio = clip.audio.to(next(self.parameters(), clip.audio).device)
+            audio = clip.audio.to([*self.parameters(), *self.buffers(), clip.audio][0].device)
             yield clip.with_audio(
                 self.draws(audio, guidance, Noise.for_scoring(seed, clip.name, [0]))[0].cpu()
             )
+
+
+def with_gradient_of(value: Tensor, stand_in: Tensor) -> Tensor:
+    return value.detach() + (stand_in - stand_in.detach())
+
+
+class Wrapper(Purifier):
+    """Changes how another purifier is run, and keeps its guidance."""
+
+    def __init__(self, purifier: Purifier) -> None:
+        super().__init__()
+        self.purifier, self.random, self.differentiable = purifier, purifier.random, purifier.differentiable
+
+    @property
+    def bytes_per_sample(self) -> int:
+        return self.purifier.bytes_per_sample
+
+    def guides_and_problems(self, clips: Sequence[Clip]) -> list[tuple[Tensor, str | None]]:
+        return self.purifier.guides_and_problems(clips)

@@ -19,6 +19,11 @@ ALPHA_BARS = list(accumulate((1 - beta for beta in BETAS), mul))
 KEPT_SHARE = 0.25  # of free memory; stage 2 needs the rest
 
 
+def forward_noised(audio: Tensor, steps: int, noise: Noise) -> Tensor:
+    alpha_bar = ALPHA_BARS[steps - 1]
+    return (sqrt(alpha_bar) * audio).add(noise.like(audio, "forward"), alpha=sqrt(1 - alpha_bar))
+
+
 class WaveformDiffusion(Purifier):
     """`network(x, n)` predicts the noise in (batch, samples) at the steps n, one for each row.
 
@@ -32,8 +37,7 @@ class WaveformDiffusion(Purifier):
     def forward(self, audio: Tensor, guidance: Tensor, noise: Noise) -> Tensor:
         samples = audio.shape[1]
         chunk = self.chunk or samples
-        x, alpha_bar = F.pad(audio, (0, -samples % chunk)), ALPHA_BARS[self.steps - 1]
-        x = (sqrt(alpha_bar) * x).add(noise.like(x, "forward"), alpha=sqrt(1 - alpha_bar))
+        x = forward_noised(F.pad(audio, (0, -samples % chunk)), self.steps, noise)
         per_sample = call_bytes(self.network, self.network.activations_per_sample)
         kept = min(self.kept_steps, steps_that_fit(per_sample * x.numel(), KEPT_SHARE, x.device))
         at_once = max(1, working_memory(x.device) // (per_sample * chunk))

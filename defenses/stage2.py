@@ -1,10 +1,12 @@
 """PhonePuRe's second stage: phoneme-guided diffusion on the complex spectrogram."""
 
+from collections.abc import Sequence
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robust.defenses.networks.refiner import Refiner
-from robust.defenses.phones import UNKNOWN
+from robust.defenses.phones import UNKNOWN, Phone
 from robust.defenses.sampling import call_bytes, run_step, steps_that_fit
 from robust.defenses.sde import Sampler
 from robust.defenses.spectrogram import Spectrogram
@@ -26,6 +28,9 @@ class SpectrogramDiffusion(nn.Module):
     @property
     def bytes_per_sample(self) -> int:
         return call_bytes(self.network, self.network.activations_per_sample)
+
+    def lay_out(self, phones: Sequence[Phone], samples: int) -> Tensor:
+        return self.network.lay_out(phones, self.spectrogram.frames(samples), self.spectrogram.hop)
 
     def forward(self, audio: Tensor, phones: Tensor, noise: Noise) -> Tensor:
         """Refine stage 1's (batch, samples), given a phone index for each frame."""

@@ -21,6 +21,9 @@ def published_gradient(
             )
         leaf = purified[0].requires_grad_()
         total += torch.autograd.grad(
-            attackvc_loss(encoder([leaf]), subject.owner, subject.decoy).sum(), leaf
+            attackvc_loss(
+                encoder([leaf]), subject.owner[0], subject.decoy[0] if subject.decoy else None
+            ).sum(),
+            leaf,
         )[0]
     return total / eot

@@ -1,52 +1,113 @@
-"""The cells of a sweep: each is one protection, or a control, applied to every clip."""
+"""The cells of a run: each is one protection, or a control, applied to every clip."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
 from robust.adaptive.settings import Settings
+from robust.attacks.budget import KINDS, Budget
+from robust.defenses.catalog import NONE, Spec
+from robust.plugins import label_of
 
 CLEAN, NOISE = "clean", "noise"
+BUDGET_COLUMNS = {kind: kind if kind == "eps" else f"{kind}_budget" for kind in KINDS}
+UNBOUNDED = Budget("eps", 1.0)
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class Cell:
+    """Without a budget, its audio was protected elsewhere and `method` is only a label."""
+
     method: str
+    budget: Budget | None = None
     gradient: str = "none"
     eot: int = 0
-    eps: float = 0.0
+    against: str = NONE
+    """The purifier that it adapts to."""
 
     @property
     def name(self) -> str:
-        return f"{self.method}_{self.gradient}_eot{self.eot}_eps{self.eps!r}"
+        if self.budget is None:
+            return f"given/{self.method}"
+        name = (
+            f"{label_of(self.method)}_{self.gradient}_eot{self.eot}_{self.budget.kind}{self.budget.amount!r}"
+        )
+        return name if self.against in (NONE, "phonepure") else f"{name}_{Spec.parse(self.against).label}"
 
     @property
     def is_optimised(self) -> bool:
-        return self.method not in (CLEAN, NOISE)
-
-    @property
-    def label(self) -> str:
-        return f"{self.method}, {self.gradient}" if self.is_optimised else self.method
+        return self.budget is not None and self.method not in (CLEAN, NOISE)
 
     def settings(self, common: Settings) -> Settings:
-        return replace(common, method=self.method, gradient=self.gradient, eot=max(1, self.eot), eps=self.eps)
+        budget: dict[str, Any] = {self.budget.kind: self.budget.amount} if self.budget else {}
+        return replace(common, method=self.method, gradient=self.gradient, eot=max(1, self.eot), **budget)
 
     def columns(self) -> dict[str, Any]:
-        return asdict(self)
+        amounts = dict([self.budget]) if self.budget else {}
+        return {
+            "cell": self.name,
+            "method": label_of(self.method) if self.budget else self.method,
+            "gradient": self.gradient,
+            "eot": self.eot,
+            **{column: amounts.get(kind) for kind, column in BUDGET_COLUMNS.items()},
+            "against": Spec.parse(self.against).label,
+        }
+
+
+CLEAN_CELL = Cell(CLEAN, Budget("eps", 0.0))
+Plan = dict[Cell, list[str]]
+"""Each cell, and the purifiers that it is scored under."""
+
+
+def choices_around(purifier: str) -> list[str]:
+    """An impostor with this purifier may also skip it, or stop after PhonePuRe's first stage."""
+    spec = Spec.parse(purifier)
+    first = spec._replace(core=spec.core.replace("phonepure", "stage1", 1), stage2_steps=None)
+    return [NONE, *([str(first)] if spec.name == "phonepure" else []), purifier]
+
+
+def with_steps(
+    purifiers: Sequence[str], firsts: Sequence[int] | None, seconds: Sequence[int] | None
+) -> list[str]:
+    """PhonePuRe once for each pair of step counts."""
+    return [
+        str(spec._replace(stage1_steps=first or spec.stage1_steps, stage2_steps=second or spec.stage2_steps))
+        for spec in map(Spec.parse, purifiers)
+        for first, second in (
+            product(firsts or [0], seconds or [0]) if spec.name == "phonepure" else [(0, 0)]
+        )
+    ]
 
 
 def plan(
-    common: Settings, gradients: Sequence[str], eots: Sequence[int], budgets: Sequence[float]
-) -> list[Cell]:
+    common: Settings,
+    methods: Sequence[str],
+    budgets: Sequence[Budget],
+    gradients: Sequence[str],
+    eots: Sequence[int],
+    attacked: Sequence[str],
+    also: Sequence[str],
+) -> Plan:
     """The three controls, then the grid with its cheapest cells first. A senseless value raises."""
+    points = [
+        Cell(method, budget)
+        for method in methods
+        for budget in budgets or [replace(common, method=method).budget]
+    ]
     grid = [
-        replace(common, gradient=g, eot=n, eps=eps) for n, g, eps in product(sorted(eots), gradients, budgets)
+        replace(point, gradient=gradient, eot=eot, against=purifier)
+        for eot, gradient, purifier, point in product(sorted(eots), gradients, attacked, points)
+        if gradient != "none" and purifier != NONE
     ]
-    cells = [
-        Cell(CLEAN),
-        *(Cell(NOISE, eps=eps) for eps in budgets),
-        *(Cell(common.method, eps=eps) for eps in budgets),
-        *(Cell(point.method, point.gradient, point.draws, point.eps) for point in grid),
-    ]
-    return list(dict.fromkeys(cells))
+    for cell in points + grid:
+        cell.settings(common)
+    noise = [Cell(NOISE, point.budget) for point in points if point.budget != UNBOUNDED]
+    faced = [choice for purifier in attacked for choice in choices_around(purifier)] if grid else attacked
+    chosen = {cell: [NONE, *faced, *also] for cell in (CLEAN_CELL, *noise, *points)}
+    chosen |= {cell: [*choices_around(cell.against), *also] for cell in grid}
+    return {cell: list(dict.fromkeys(purifiers)) for cell, purifiers in chosen.items()}
+
+
+def clone_folder(purifier: str, cloner: str) -> str:
+    return f"clone-{purifier}" if cloner == "converter" else f"clone-{purifier}-{cloner}"

@@ -1,13 +1,13 @@
 """Parsing a command line, and turning failures into one line."""
 
 import argparse
-import logging
 import sys
 from collections.abc import Sequence
 from types import ModuleType
 from typing import NoReturn
 
 from robust.errors import InputError, RobustVoiceError
+from robust.progress import log_to_console
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,8 +24,7 @@ def dispatch(commands: Sequence[ModuleType], arguments: Sequence[str] | None) ->
         subparser = choices.add_parser(name, help=command.__doc__, description=command.__doc__)
         subparser.set_defaults(run=command.run)
         command.add_options(subparser)
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("robust").setLevel(logging.INFO)
+    log_to_console()
     try:
         options = parser.parse_args(arguments)
         options.run(options)

@@ -2,16 +2,20 @@
 
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-from robust.errors import InputError
-
-if TYPE_CHECKING:
-    from robust.defenses.phonepure import PhonePuRe
+from typing import Any
 
 MFA_PARTS = ("model", "dictionary")
-GRADIENT_HELP = "none ignores the purifier, bpda runs it forward only, exact differentiates it"
-EPS_HELP = "the most that any sample may change, in (0, 1]"
+BUDGETS = {
+    "eps": "the most that any sample may change, in (0, 1]",
+    "snr": "a budget in decibels of the clip over its perturbation",
+    "masking": "a budget in decibels over what the speech hides from a listener",
+}
+GRADIENT_HELP = "none ignores the purifier; bpda, surrogate and exact look through it"
+METHOD_HELP = "adaptive, attackvc, antifake, voiceguard or FILE.py:NAME"
+PURIFIER_HELP = (
+    "phonepure, audiopure, wavepurifier, dualpure, waveguard, speakerguard and others: see the manual"
+)
+CLONER_HELP = "converter, yourtts, sv2tts, tortoise, diffvc, openvoice, seedvc, command=... or FILE.py:NAME"
 
 
 def count(text: str) -> int:
@@ -20,9 +24,9 @@ def count(text: str) -> int:
     return int(text)
 
 
-def check_decoys_are_used(decoys: Path | None, targeted: bool) -> None:
-    if decoys and not targeted:
-        raise InputError(f"--decoys {decoys}: this protection aims at no decoy; add --targeted")
+def add_list(parser: ArgumentParser, name: str, default: list[Any], meaning: str, **more: Any) -> None:
+    shown = f" (default: {' '.join(map(str, default))})" if default else ""
+    parser.add_argument(name, nargs="+", default=default, help=meaning + shown, **more)
 
 
 def add_files(parser: ArgumentParser) -> None:
@@ -48,28 +52,68 @@ def mfa_options(options: Namespace) -> dict[str, str]:
     return {part: value for part in MFA_PARTS if (value := getattr(options, f"mfa_{part}"))}
 
 
-def add_purifier(parser: ArgumentParser) -> None:
+def add_weights(parser: ArgumentParser) -> None:
     parser.add_argument("--weights", default="compact", help="compact (the default), paper, or a folder")
     add_aligner(parser)
 
 
-def load_purifier(options: Namespace) -> "PhonePuRe":
-    from robust.defenses.phonepure import PhonePuRe
-
-    return PhonePuRe.load(options.weights, options.aligner, **mfa_options(options))
-
-
-def add_method(parser: ArgumentParser) -> None:
+def add_optimiser(parser: ArgumentParser) -> None:
+    parser.add_argument("--steps", type=count, help="gradient steps (default: the method's)")
     parser.add_argument(
-        "--precision", default="mixed", help="of gradients: mixed (the default), bfloat16 or float32"
-    )
-    parser.add_argument(
-        "--method", default="adaptive", help="adaptive (the default), or attackvc: the paper's recipe"
-    )
-    parser.add_argument("--steps", type=count, help="gradient steps (default: 40, and 150 for attackvc)")
-    parser.add_argument(
-        "--targeted", action=BooleanOptionalAction, help="aim at a decoy's voice (default: only for attackvc)"
+        "--targeted", action=BooleanOptionalAction, help="aim at a decoy's voice (default: the method's)"
     )
     parser.add_argument(
         "--decoys", type=Path, help="clips to pick decoys from (default: the inputs and the demo speech)"
     )
+    add_list(
+        parser, "--encoder", [], "those to attack: a verifier's or a cloner's name (default: the method's)"
+    )
+    parser.add_argument(
+        "--precision", default="mixed", help="of gradients: mixed (the default), bfloat16 or float32"
+    )
+
+
+def add_grid(parser: ArgumentParser, methods: list[str], gradients: list[str], eot: int) -> None:
+    parser.add_argument(
+        "--data", type=Path, help="clean speech, a folder for each speaker (default: demo speech)"
+    )
+    parser.add_argument(
+        "--per-speaker", type=count, metavar="N", help="protect only each speaker's N shortest clips"
+    )
+    add_list(parser, "--method", methods, METHOD_HELP)
+    add_list(parser, "--gradient", gradients, GRADIENT_HELP)
+    add_list(parser, "--eot", [eot], "draws in each step", type=count)
+    for kind, meaning in BUDGETS.items():
+        add_list(parser, f"--{kind}", [], meaning + " (default: the method's)" * (kind == "eps"), type=float)
+    add_optimiser(parser)
+
+
+def add_run(parser: ArgumentParser, purifiers: list[str]) -> None:
+    """How protected audio is scored, and where."""
+    add_list(parser, "--purifier", purifiers, PURIFIER_HELP)
+    for stage in (1, 2):
+        add_list(
+            parser,
+            f"--stage{stage}-steps",
+            [],
+            f"PhonePuRe's steps in stage {stage}",
+            type=count,
+            metavar="N",
+        )
+    add_list(parser, "--cloner", ["converter"], CLONER_HELP)
+    add_list(parser, "--verifier", ["ge2e"], "ge2e, ecapa[=FOLDER], campplus[=FOLDER] or FILE.py:NAME")
+    parser.add_argument(
+        "--calibrate", action="store_true", help="verify at the clean speech's equal-error point"
+    )
+    parser.add_argument("--mos", action="store_true", help="predict the protected audio's mean opinion score")
+    parser.add_argument(
+        "--draws", type=count, default=3, help="purifications scored for each clip (default: 3)"
+    )
+    parser.add_argument(
+        "--out", type=Path, help="the run folder (default: under runs/, named by the settings)"
+    )
+    places = parser.add_mutually_exclusive_group()
+    places.add_argument("--workers", type=count, help="local processes (default: one for each core)")
+    places.add_argument("--ray", nargs="?", const="local", metavar="ADDRESS", help="spread the work over Ray")
+    add_weights(parser)
+    add_runtime(parser)

@@ -1,71 +1,54 @@
-"""Scoring a protected clip: one row for each of the impostor's attempts."""
+"""Verifying an impostor's attempts: one row for each attempt, cloner and verifier."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from robust.corpus import Clip, save_clip
-from robust.experiments.content import Content
-from robust.experiments.impostor import Impostor
-from robust.experiments.summary import Row
-from robust.measures import snr, stoi
-from robust.strangers import Strangers
+from robust.audio import MIN_SECONDS, RATE
+from robust.experiments.impostor import Attempt
+from robust.verifier import Verifier
+
+Row = dict[str, Any]
 
 
-class Scorer:
-    def __init__(self, impostor: Impostor, corpus: Strangers, contents: dict[str, Content]) -> None:
-        """`contents` maps each clip's name to the words that its clones say."""
-        self.impostor, self.corpus, self.contents, self.verifier = impostor, corpus, contents, corpus.verifier
+class Enrolment(NamedTuple):
+    """What one verifier knows of a clip's speaker."""
 
-    def rows(self, clean: Clip, protected: Clip, guidance: Tensor, folder: Path) -> list[Row]:
-        """Score against the clean clip, and save the first draw's audio under `folder`."""
-        content = self.contents[clean.name]
-        owner = self.verifier.embed([clean.audio])[0]
-        others = self.other_clips(clean)
-        enrolment = F.normalize(self.corpus.embeddings[others].sum(0), dim=0)
-        cost = {"snr": snr(clean.audio, protected.audio), "stoi": stoi(clean.audio, protected.audio)}
-        attempts = list(self.impostor.attempts(protected, guidance, content))
-        voices = self.verifier.embed([attempt.reference for attempt in attempts])
-        clones = self.verifier.embed([attempt.clone for attempt in attempts])
-        rows = []
-        for attempt, voice, clone in zip(attempts, voices, clones, strict=True):
-            if attempt.draw == 0:
-                save_clip(
-                    replace(content.clip, name=clean.name, audio=attempt.clone),
-                    folder / f"clone-{attempt.purifier}",
-                )
-            if attempt.draw == 0 and attempt.purifier != "none":
-                save_clip(protected.with_audio(attempt.reference), folder / attempt.purifier)
-            similarity, voice_similarity = float(clone @ owner), float(voice @ owner)
-            others_similarity = float(clone @ enrolment) if others else None
-            rows.append(
-                {
-                    "purifier": attempt.purifier,
-                    "cloner": self.impostor.cloner.name,
-                    "verifier": self.verifier.name,
-                    "clip": clean.name,
-                    "speaker": clean.speaker,
-                    "draw": attempt.draw,
-                    "similarity": similarity,
-                    "accepted": self.accepts(similarity),
-                    "voice_similarity": voice_similarity,
-                    "voice_match": self.accepts(voice_similarity),
-                    "other_clips_similarity": others_similarity,
-                    "other_clips_accepted": self.accepts(others_similarity),
-                    **cost,
-                    "content": content.clip.name,
-                }
-            )
-        return rows
+    threshold: float
+    clip: Tensor
+    other_clips: Tensor | None
 
-    def other_clips(self, clip: Clip) -> Sequence[int]:
-        pool = self.corpus.pool
-        return [
-            i for i, other in enumerate(pool) if other.speaker == clip.speaker and other.name != clip.name
-        ]
 
-    def accepts(self, similarity: float | None) -> int | None:
-        return None if similarity is None else int(similarity >= self.verifier.threshold)
+def score(attempts: Sequence[Attempt], verifier: Verifier, enrolled: Enrolment) -> Iterator[Row]:
+    """Each first draw's row also has `voice`, the embedding of the cloner's input."""
+
+    def embedded(recordings: Sequence[Tensor]) -> Iterator[Tensor]:
+        # A cloner that fails may give next to nothing.
+        padded = [F.pad(audio, (0, max(0, int(MIN_SECONDS * RATE) - len(audio)))) for audio in recordings]
+        return iter(verifier.embed(padded) if padded else ())
+
+    def test(voice: Tensor | None, against: Tensor | None, columns: tuple[str, str]) -> Row:
+        if voice is None or against is None:
+            return dict.fromkeys(columns)
+        similarity = float(voice @ against)
+        return dict(zip(columns, (similarity, int(similarity >= enrolled.threshold)), strict=True))
+
+    voices = embedded([attempt.reference for attempt in attempts if attempt.reference is not None])
+    clones = embedded([clone for attempt in attempts for clone in attempt.clones.values()])
+    for attempt in attempts:
+        voice = None if attempt.reference is None else next(voices)
+        for cloner, clone in zip(attempt.clones, clones, strict=False):
+            yield {
+                **attempt.columns,
+                "cloner": cloner,
+                "verifier": verifier.name,
+                "threshold": enrolled.threshold,
+                **test(clone, enrolled.clip, ("similarity", "accepted")),
+                **test(voice, enrolled.clip, ("voice_similarity", "voice_match")),
+                **test(clone, enrolled.other_clips, ("other_clips_similarity", "other_clips_accepted")),
+                "voice": None
+                if voice is None or attempt.columns["draw"]
+                else voice.double().round(decimals=4).tolist(),
+            }

@@ -16,15 +16,14 @@ from torch import Tensor
 
 from robust.adaptive.protection import Protector
 from robust.adaptive.settings import Settings
+from robust.attacks.descent import with_random_signs
 from robust.audio import RATE
 from robust.corpus import Clip, demo_clips
 from robust.defenses.aligners.sphinx import Sphinx
 from robust.defenses.checkpoints import PAPER_STAGE1, PAPER_STAGE2, build_stage1, build_stage2
 from robust.defenses.phonepure import PhonePuRe
 from robust.devices import fast_dtype
-from robust.errors import InputError
 from robust.experiments.baseline import published_gradient
-from robust.experiments.sweep import with_random_signs
 
 Step = Callable[[int], Tensor]
 
@@ -41,12 +40,7 @@ def purifier_to_time(options: Namespace) -> PhonePuRe:
         purifier = untrained_paper_size(options.seed)
     else:
         purifier = PhonePuRe.load(options.weights, "pocketsphinx")
-    if options.sampler_steps:
-        first, second = options.sampler_steps
-        if first > (levels := purifier.stage1.network.levels):
-            raise InputError(f"--sampler-steps {first}: these weights know {levels} stage-1 steps")
-        purifier.stage1.steps, purifier.stage2.sampler = first, replace(purifier.stage2.sampler, steps=second)
-    return purifier
+    return purifier.with_steps(*options.sampler_steps) if options.sampler_steps else purifier
 
 
 def contenders(
@@ -55,16 +49,16 @@ def contenders(
     demo, samples, stage2 = demo_clips(), round(seconds * RATE), purifier.stage2
     clip = Clip("speed", demo[0].audio.repeat(samples // len(demo[0].audio) + 1)[:samples])
     # Which phones they are does not change the time.
-    no_phones = stage2.network.lay_out([], stage2.spectrogram.frames(samples), stage2.spectrogram.hop)
-    subject = protector.subject(clip, no_phones, demo[-1])
-    audio = with_random_signs(clip, 0.01, seed).audio.to(protector.device)
+    recipe = Settings("attackvc", eot=eot, seed=seed)
+    subject = protector.subject(clip, recipe, stage2.lay_out([], samples), demo[-1])
+    audio = with_random_signs(clip, recipe.budget, seed).audio.to(protector.device)
 
     def published(step: int) -> Tensor:
         return published_gradient(purifier, protector.verifier.encoder, subject, audio, eot, seed, step)
 
     def ours(gradient: str) -> Step:
-        objective = protector.objective(Settings("attackvc", gradient, eot, seed=seed))
-        return lambda step: objective.gradients([subject], [audio], step)[0]
+        objective = protector.objective(replace(recipe, gradient=gradient))
+        return lambda step: objective.measure([subject], [audio], step).gradients[0]
 
     return {"published": published, "bpda": ours("bpda"), "exact": ours("exact")}
 

@@ -1,24 +1,62 @@
 """From the `train` command's options to a recipe, checking every input on the way."""
 
 from argparse import Namespace
+from collections.abc import Sequence
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from robust.cloners.training import long_clips, train_converter
-from robust.corpus import Clip, load_clips
+from robust.corpus import Clip, content_hash, load_clips
 from robust.defenses.aligners.choice import choose_aligner
-from robust.defenses.phones import LABELS, phones_at
+from robust.defenses.dualpure import DualPure
+from robust.defenses.networks.compact import CompactRefiner
+from robust.defenses.phones import LABELS, Phone, phones_at
 from robust.defenses.training import compact, paper
 from robust.defenses.training.alignments import aligned_corpus
+from robust.defenses.training.image import train_image_purifier
 from robust.defenses.training.pairs import load_noises
-from robust.devices import choose_device
+from robust.defenses.wavepurifier import WavePurifier
+from robust.defenses.weight_sources import load_stages
+from robust.devices import choose_device, keep_freed_memory
+from robust.encoders.training import train_encoder
 from robust.errors import InputError
-from robust.experiments.folders import check_outside, claimed, clip_hashes
+from robust.experiments.folders import check_outside, claimed
 from robust.experiments.options import mfa_options
+from robust.weights import fingerprint
+
+IMAGE_PURIFIERS = {kind.NAME: kind for kind in (WavePurifier, DualPure)}
+NEEDS_PHONES = ("compact", "paper", "cloner")
+
+
+def checked_clips(options: Namespace) -> list[Clip]:
+    clips, model = load_clips(options.data), options.model
+    if model == "cloner":
+        clips = long_clips(clips, options.data)
+    if model == "paper" and len(clips) < 2:
+        raise InputError(f"{options.data}: --model paper needs two clips or more, to hold one out")
+    if model == "encoder" and len({clip.speaker for clip in clips}) < 2:
+        raise InputError(f"{options.data}: --model encoder needs two speakers or more")
+    if model in NEEDS_PHONES and not any(clip.text for clip in clips):
+        raise InputError(f"{options.data}: no clip has a transcript, so there are no phones to learn from")
+    return clips
+
+
+def starting_stages(options: Namespace) -> compact.Stages | None:
+    if not options.start_from:
+        return None
+    stages = load_stages(options.start_from)
+    if (
+        options.model != "compact"
+        or options.stage1_steps
+        or not isinstance(stages[1].network, CompactRefiner)
+    ):
+        raise InputError("--start-from: takes compact weights for --model compact, and no --stage1-steps")
+    return stages
 
 
 def train(options: Namespace) -> None:
-    device, model, out, seed = choose_device(options.device), options.model, options.out, options.seed
+    device, model, out = choose_device(options.device), options.model, options.out
     if (model == "paper") != bool(options.noise):
         raise InputError(
             "--noise: --model paper needs a folder of background recordings, and no other model uses one"
@@ -27,31 +65,43 @@ def train(options: Namespace) -> None:
     aligner = choose_aligner(
         options.aligner or ("mfa" if model == "paper" else "pocketsphinx"), **mfa_options(options)
     )
-    clips = load_clips(options.data)
+    stages, clips = starting_stages(options), checked_clips(options)
     noises = load_noises(options.noise) if options.noise else []
-    if model == "cloner":
-        clips = long_clips(clips, options.data)
-    if model == "paper" and len(clips) < 2:
-        raise InputError(f"{options.data}: --model paper needs two clips or more, to hold one out")
-    if not any(clip.text for clip in clips):
-        raise InputError(f"{options.data}: no clip has a transcript, so there are no phones to learn from")
     settings = {
         **{name: getattr(options, name) for name in ("model", "steps", "stage1_steps", "seed")},
-        "aligner": aligner.identity(),
-        "inputs": clip_hashes(clips),
-        "noise": clip_hashes([Clip(str(index), noise) for index, noise in enumerate(noises)]),
+        "start": stages and fingerprint(nn.ModuleList(stages)),
+        "inputs": {clip.name: content_hash(clip) for clip in clips},
+        "noise": [content_hash(Clip("", noise)) for noise in noises],
     }
-    with claimed(out, settings):
-        alignments = aligned_corpus(clips, aligner, out / "checkpoints" / "alignments.json")
-
-        def labels(clip: Clip, seconds: Tensor) -> Tensor:
-            return phones_at(alignments[clip.name], seconds)
-
-        if model == "compact":
-            compact.train_stage1(clips, out, options.stage1_steps, seed, device)
-            compact.train_stage2(clips, alignments, out, options.steps, seed, device)
-        elif model == "paper":
-            paper.train_stage1(clips, out, options.stage1_steps, seed, device)
-            paper.train_stage2(clips, alignments, noises, out, options.steps, seed, device)
+    keep_freed_memory()
+    with claimed(out, settings, {"aligner": aligner.identity()}):
+        if model in NEEDS_PHONES:
+            alignments = aligned_corpus(clips, aligner, out / "checkpoints" / "alignments.json")
+            train_with_phones(options, clips, alignments, noises, stages, device)
+        elif model == "encoder":
+            train_encoder(clips, out, options.steps, options.seed, device)
         else:
-            train_converter(clips, labels, len(LABELS), out, options.steps, seed, device)
+            train_image_purifier(IMAGE_PURIFIERS[model], clips, out, options.steps, options.seed, device)
+
+
+def train_with_phones(
+    options: Namespace,
+    clips: Sequence[Clip],
+    alignments: dict[str, list[Phone]],
+    noises: Sequence[Tensor],
+    stages: compact.Stages | None,
+    device: torch.device,
+) -> None:
+    def labels(clip: Clip, seconds: Tensor) -> Tensor:
+        return phones_at(alignments[clip.name], seconds)
+
+    first, last = (
+        (options.out, steps, options.seed, device) for steps in (options.stage1_steps, options.steps)
+    )
+    if options.model == "compact":
+        compact.train_together(stages or compact.pretrained(clips, *first), clips, alignments, *last)
+    elif options.model == "paper":
+        paper.train_stage1(clips, *first)
+        paper.train_stage2(clips, alignments, noises, *last)
+    else:
+        train_converter(clips, labels, len(LABELS), *last)

@@ -3,11 +3,21 @@
 from collections.abc import Sequence
 
 from robust.experiments.commandline import dispatch
-from robust.experiments.commands import adaptive, clone, protect, purify, speed, train
+from robust.experiments.commands import (
+    adaptive,
+    benchmark,
+    clone,
+    evaluate,
+    protect,
+    purify,
+    report,
+    speed,
+    train,
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    return dispatch([adaptive, protect, purify, clone, train, speed], arguments)
+    return dispatch([adaptive, benchmark, evaluate, report, protect, purify, clone, train, speed], arguments)
 
 
 if __name__ == "__main__":

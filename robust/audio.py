@@ -1,6 +1,10 @@
 """Reading, checking and saving audio. Inside the package it is 16 kHz mono float32."""
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +17,7 @@ RATE = 16000
 MIN_SECONDS = 1.0
 MAX_SECONDS = 60.0
 SILENT_LEVEL = 1e-4  # -80 dBFS: dither, at most
+UNUSED_CHANNEL, CANCELLED = 0.03, 0.2  # of the loudest channel's level
 
 
 def check_duration(seconds: float, name: object, limit: float = MAX_SECONDS) -> None:
@@ -35,35 +40,78 @@ def check_audio(audio: Tensor, name: object, limit: float = MAX_SECONDS) -> None
         raise InputError(f"{name}: is silent")
 
 
-def read_audio(path: Path, limit: float = MAX_SECONDS) -> Tensor:
-    """Decode, mix down and resample a clip of at most `limit` seconds."""
+@contextmanager
+def opened(path: Path, limit: float) -> Iterator[Any]:
+    """A `soundfile.SoundFile` of at most `limit` seconds."""
     # Imported here so that the numerical core needs torch alone.
     import soundfile
-    import soxr
 
     try:
         with path.open("rb") as stream, soundfile.SoundFile(stream) as file:
-            rate = file.samplerate
-            check_duration(file.frames / rate, path, limit)
-            samples = file.read(dtype="float32", always_2d=True).mean(axis=1)
+            check_duration(file.frames / file.samplerate, path, limit)
+            yield file
     except soundfile.LibsndfileError as error:
         raise InputError(f"{path}: not readable as audio ({error.error_string})") from error
     except OSError as error:
         raise InputError(f"{path}: not readable ({error.strerror})") from error
-    audio = torch.from_numpy(samples if rate == RATE else soxr.resample(samples, rate, RATE))
-    check_audio(audio, path, limit)
-    # Lossy decoders and resampling overshoot a little; much more means integers stored as floats.
-    if (peak := float(audio.abs().max())) > 2:
+
+
+def check_header(path: Path, limit: float = MAX_SECONDS) -> None:
+    with opened(path, limit):
+        pass
+
+
+def read_channels(path: Path, limit: float) -> tuple[Tensor, int]:
+    """(frames, channels) as stored, and their rate."""
+    with opened(path, limit) as file:
+        channels, rate = torch.from_numpy(file.read(dtype="float32", always_2d=True)), file.samplerate
+    check_duration(len(channels) / rate, path, limit)
+    low, high = map(float, channels.aminmax())
+    if not math.isfinite(high - low):
+        raise InputError(f"{path}: has non-finite samples (NaN or infinity)")
+    # Lossy decoders overshoot a little; much more means integers stored as floats.
+    if (peak := max(-low, high)) > 2:
         raise InputError(f"{path}: samples reach {peak:g}, far outside [-1, 1]; normalise it first")
+    return channels, rate
+
+
+def live_channels(channels: Tensor) -> Tensor:
+    levels = torch.stack([channel.std() for channel in channels.T])
+    return levels >= UNUSED_CHANNEL * levels.max()
+
+
+def mixed_down(channels: Tensor, name: object) -> Tensor:
+    """The mean of the channels that carry sound."""
+    if channels.shape[1] == 1:
+        return channels[:, 0]
+    live = live_channels(channels)
+    mono = channels @ (live / live.sum())
+    if mono.std() < CANCELLED * max(float(channel.std()) for channel in channels.T):
+        raise InputError(f"{name}: its channels cancel when mixed down; save one of them alone")
+    return mono
+
+
+def resampled(audio: Tensor, rate: int, new_rate: int) -> Tensor:
+    import soxr
+
+    return audio if rate == new_rate else torch.from_numpy(soxr.resample(audio.numpy(), rate, new_rate))
+
+
+def read_audio(path: Path, limit: float = MAX_SECONDS) -> Tensor:
+    """Decode, mix down and resample a clip of at most `limit` seconds."""
+    channels, rate = read_channels(path, limit)
+    audio = resampled(mixed_down(channels, path), rate, RATE)
+    check_audio(audio, path, limit)
     return audio.clamp(-1, 1)
 
 
-def write_audio(path: Path, audio: Tensor) -> None:
+def write_audio(path: Path, audio: Tensor, rate: int = RATE) -> None:
     """Save as float WAV: rounding to integers could push a protection past its budget."""
-    import soundfile
+    # Unlike libsndfile, SciPy passes on a full disk's error and stamps no time into the file.
+    from scipy.io import wavfile
 
-    with replacing(path) as scratch, scratch.open("wb") as stream:
-        soundfile.write(stream, audio.detach().cpu().numpy(), RATE, format="WAV", subtype="FLOAT")
+    with replacing(path) as scratch:
+        wavfile.write(scratch, rate, audio.detach().cpu().float().numpy())
 
 
 def to_pcm16(audio: Tensor) -> bytes:

@@ -26,11 +26,11 @@ def pick_clips(clips: Sequence[Clip], count: int) -> list[Clip]:
     return [clips[index] for index in torch.multinomial(lengths, count, replacement=True).tolist()]
 
 
-def excerpt(audio: Tensor, samples: int) -> tuple[Tensor, Tensor]:
-    """A stretch at a random speed, looped if the clip is short, and where its ends lie in the clip."""
+def excerpt(audio: Tensor, samples: int, speed: float | None = None) -> tuple[Tensor, Tensor]:
+    """A stretch, at a random speed unless given and looped if need be, and where its ends lie."""
     import soxr
 
-    speed = math.exp(uniform(-0.15, 0.15))
+    speed = speed or math.exp(uniform(-0.15, 0.15))
     needed = math.ceil(samples * speed) + 2
     start = int(torch.randint(max(1, len(audio) - needed), ()))
     source = audio if len(audio) >= needed else audio.repeat(math.ceil(needed / len(audio)))

@@ -1,12 +1,15 @@
 """Cutting work into batches that fit memory."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 import torch
 
 from robust.devices import working_memory
+from robust.errors import RobustVoiceError
 
+log = logging.getLogger(__name__)
 Item = TypeVar("Item")
 BYTES_PER_SAMPLE = 1800  # an exact float32 gradient through `compact` and GE2E
 
@@ -28,3 +31,17 @@ def batches(items: Iterable[Item], size: Callable[[Item], int], limit: int) -> I
         total += size(item)
     if batch:
         yield batch
+
+
+def shrinking(work: Callable[[int], Item], limit: int, least: int) -> tuple[Item, int]:
+    """Do `work(limit)`, halving the limit while the GPU runs out of memory. Gives the limit that served."""
+    while True:
+        try:
+            return work(limit), limit
+        except torch.OutOfMemoryError as error:
+            if limit <= least:
+                raise RobustVoiceError(
+                    "out of memory on one draw of one clip; cut the clips shorter"
+                ) from error
+        limit //= 2
+        log.info("Out of memory: going on with batches of half the size")

@@ -1,18 +1,18 @@
-"""Finding clips, their speakers and their transcripts."""
+"""Clips: in memory, or checked and left on disk until they are needed."""
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from torch import Tensor
 
-from robust.audio import read_audio, write_audio
+from robust.audio import RATE, check_header, read_audio, write_audio
 from robust.errors import InputError
 from robust.files import write_text
+from robust.layouts import Transcripts, named_files, speaker_of
 
 DEMO = Path(__file__).parent / "demo"
-# The last three cannot be decoded. They are listed so that they are refused by name, not passed over.
-AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3", ".opus", ".aif", ".aiff", ".m4a", ".aac", ".wma")
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +25,13 @@ class Clip:
     text: str | None = None
     path: Path | None = None
 
+    @property
+    def samples(self) -> int:
+        return len(self.audio)
+
+    def load(self) -> "Clip":
+        return self
+
     def with_audio(self, audio: Tensor) -> "Clip":
         return replace(self, audio=audio)
 
@@ -34,78 +41,66 @@ class Clip:
 
 def content_hash(clip: Clip) -> str:
     """Of the samples and words, so that a corpus may move."""
-    return hashlib.sha256(clip.audio.numpy().tobytes() + (clip.text or "").encode()).hexdigest()
+    return hashlib.sha256(clip.audio.numpy(force=True).tobytes() + (clip.text or "").encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A clip without its samples."""
+
+    name: str
+    speaker: str
+    text: str | None
+    path: Path
+    samples: int
+    content_hash: str
+
+    def load(self) -> Clip:
+        clip = Clip(self.name, read_audio(self.path), self.speaker, self.text, self.path)
+        if content_hash(clip) != self.content_hash:
+            raise InputError(f"{self.path}: changed while the command ran")
+        return clip
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
+def each_clip(source: Path) -> Iterator[Clip]:
+    files, transcripts = named_files(source), Transcripts()
+    for path in files.values():
+        check_header(path)  # so that a bad file is named before any is decoded
+    for name, path in files.items():
+        yield Clip(name, read_audio(path), speaker_of(name), transcripts.of(path), path)
 
 
 def load_clips(source: Path | str) -> list[Clip]:
     """Read and check a file, or every audio file under a folder."""
-    source = Path(source)
-    if not source.exists():
-        raise InputError(f"{source}: no such file or folder")
-    root = source if source.is_dir() else source.parent
-    clips: dict[str, Clip] = {}
-    for path in audio_files(source) if source.is_dir() else [source]:
-        name = path.relative_to(root).with_suffix("").as_posix()
-        # Case is folded because some file systems fold it.
-        if twin := clips.get(name.casefold()):
-            raise InputError(f"{path}: would share its outputs with {twin}; rename one of them")
-        clips[name.casefold()] = Clip(name, read_audio(path), speaker_of(name), read_transcript(path), path)
-    if not clips:
-        raise InputError(f"{source}: no audio files (WAV, FLAC, OGG or MP3) in this folder")
-    return list(clips.values())
+    return list(each_clip(Path(source)))
+
+
+def scan(source: Path) -> list[Entry]:
+    """As `load_clips`, in memory that does not grow with the audio."""
+    return [
+        Entry(clip.name, clip.speaker, clip.text, clip.path or source, clip.samples, content_hash(clip))
+        for clip in each_clip(source)
+    ]
+
+
+def demo_entries() -> list[Entry]:
+    """The speech that comes with the package, named apart from any corpus of the user's."""
+    return [replace(entry, name=f"demo/{entry.name}") for entry in scan(DEMO)]
 
 
 def demo_clips() -> list[Clip]:
-    """The speech that comes with the package, named apart from any corpus of the user's."""
-    return [replace(clip, name=f"demo/{clip.name}") for clip in load_clips(DEMO)]
+    return [entry.load() for entry in demo_entries()]
 
 
-def audio_files(folder: Path) -> list[Path]:
-    """Visible audio files in a fixed order, through linked folders too."""
-    found = []
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith("."):
-            continue
-        if path.is_dir():
-            found += audio_files(path)
-        elif path.suffix.lower() in AUDIO_SUFFIXES:
-            found.append(path)
-    return found
+def output_paths(name: str, folder: Path) -> tuple[Path, Path]:
+    return folder / f"{name}.wav", folder / f"{name}.txt"
 
 
-def speaker_of(name: str) -> str:
-    """The speaker in a LibriSpeech name (SPEAKER-CHAPTER-N), else the top folder, else the file."""
-    path = PurePosixPath(name)
-    fields = path.name.split("-")
-    if len(fields) == 3 and all(map(str.isdigit, fields)) and path.parent.name in ("", *fields[:2]):
-        return fields[0]
-    return path.parts[0]
-
-
-def read_transcript(path: Path) -> str | None:
-    for beside in (path.with_suffix(".txt"), path.with_suffix(".lab")):
-        if beside.is_file():
-            return " ".join(read_text(beside).split()) or None
-    for listing in sorted(path.parent.glob("[!.]*.trans.txt")):
-        for line in read_text(listing).splitlines():
-            if (fields := line.split()) and fields[0] == path.stem:
-                return " ".join(fields[1:]) or None
-    return None
-
-
-def read_text(path: Path) -> str:
-    text = path.read_text(encoding="utf-8-sig", errors="replace")
-    if "\ufffd" in text or "\0" in text:
-        raise InputError(f"{path}: not UTF-8 text; save it as UTF-8")
-    return text
-
-
-def output_paths(clip: Clip, folder: Path) -> tuple[Path, Path]:
-    return folder / f"{clip.name}.wav", folder / f"{clip.name}.txt"
-
-
-def save_clip(clip: Clip, folder: Path) -> None:
+def save_clip(clip: Clip, folder: Path, rate: int = RATE) -> None:
     """Write the audio with its words beside it, since recognition is poor on perturbed audio."""
-    audio_path, text_path = output_paths(clip, folder)
+    audio_path, text_path = output_paths(clip.name, folder)
     write_text(text_path, f"{clip.text or ''}\n")
-    write_audio(audio_path, clip.audio)
+    write_audio(audio_path, clip.audio, rate)

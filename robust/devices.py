@@ -39,12 +39,12 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def in_fast_precision(model: Model, device: torch.device, spared: Sequence[nn.Module] = ()) -> Model:
-    """A copy whose weights, and so its matrix products, are in `fast_dtype`. Signals stay float32."""
+def in_fast_precision(model: Model, device: torch.device, parts: Sequence[nn.Module] | None = None) -> Model:
+    """A copy whose weights (or those of its `parts`) are in `fast_dtype`. Signals stay float32."""
     fast = copy.deepcopy(model).to(device)
-    unchanged = {module for part in spared for module in part.modules()}
+    chosen = {module for part in ([model] if parts is None else parts) for module in part.modules()}
     for original, module in zip(model.modules(), fast.modules(), strict=True):
-        if original in unchanged:
+        if original not in chosen:
             continue
         if isinstance(module, nn.RNNBase) and device.type == "cuda":
             module.flatten_parameters()  # cuDNN's float32 LSTM already runs on tensor cores

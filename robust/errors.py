@@ -1,5 +1,8 @@
 """Errors that the commands print as one line."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class RobustVoiceError(Exception):
     """A failure whose message tells the user what to do."""
@@ -11,3 +14,12 @@ class InputError(RobustVoiceError, ValueError):
 
 class GradientError(RobustVoiceError, RuntimeError):
     """A zero or non-finite gradient, which would otherwise pass for a robust purifier."""
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Around the imports of an optional part."""
+    try:
+        yield
+    except ImportError as error:
+        raise InputError(f"{error}; in robust-voice's folder, run: pip install '.[{extra}]'") from error

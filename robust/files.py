@@ -15,8 +15,16 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield scratch
         scratch.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def remove_scratch(folder: Path) -> None:
+    """What a killed process left behind."""
+    for path in folder.rglob(".[0-9]*.partial*"):
+        path.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

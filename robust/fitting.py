@@ -1,5 +1,6 @@
 """The one training loop. After a kill it resumes from its checkpoint."""
 
+import io
 import logging
 import time
 from collections.abc import Callable
@@ -57,10 +58,10 @@ def fit(learner: Learner, batch_loss: Callable[[], Tensor], steps: int, seed: in
             losses.append(loss.item())
             advance(1)
             if reached == steps or time.monotonic() - saved_at > CHECKPOINT_SECONDS:
+                state = io.BytesIO()  # torch.save would hide a full disk's error
+                torch.save({"step": reached, "model": model.state_dict(), **learner.state_dict()}, state)
                 with replacing(checkpoint) as scratch:
-                    torch.save(
-                        {"step": reached, "model": model.state_dict(), **learner.state_dict()}, scratch
-                    )
+                    scratch.write_bytes(state.getbuffer())
                 log.info("%s: step %d, loss %.4f", checkpoint.stem, step + 1, sum(losses) / len(losses))
                 saved_at, losses = time.monotonic(), []
             if reached == steps:

@@ -2,11 +2,15 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import redirect_stdout
+from functools import cache
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from robust.audio import RATE
+from robust.errors import needs_extra
 
 RESAMPLES = 4000
 
@@ -26,6 +30,21 @@ def stoi(clean: Tensor, changed: Tensor) -> float | None:
             return float(pystoi.stoi(clean.numpy(), changed.numpy(), RATE))
         except RuntimeWarning:
             return None
+
+
+@cache
+def quality_model() -> nn.Module:
+    with needs_extra("mos"):
+        import distillmos
+
+    with redirect_stdout(None):  # it announces itself
+        return distillmos.ConvTransformerSQAModel().eval()
+
+
+@torch.no_grad()
+def predicted_mos(audio: Tensor) -> float:
+    """Distill-MOS's estimate of a listener's opinion, from 1 to 5."""
+    return float(quality_model()(audio[None]))
 
 
 def speaker_interval(outcomes: Sequence[bool], speakers: Sequence[str]) -> tuple[float, float]:

@@ -37,3 +37,7 @@ class Noise:
         for row, seed in zip(noise, self.seeds, strict=True):
             row.normal_(generator=generator_for(seed, slot, device=batch.device))
         return noise.to(batch.dtype)
+
+    def shares(self, slot: str) -> list[float]:
+        """A uniform number in [0, 1) for each row."""
+        return [seed_for(seed, slot) / 2**56 for seed in self.seeds]

@@ -1,5 +1,6 @@
 """A progress bar with the time left, on standard error."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,6 +8,11 @@ from datetime import timedelta
 
 Advance = Callable[[float], None]
 LOG_SECONDS = 30
+
+
+def log_to_console() -> None:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("robust").setLevel(logging.INFO)
 
 
 def ignore(amount: float) -> None:

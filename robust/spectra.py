@@ -50,3 +50,10 @@ def mel_power(audio: Tensor, bands: int, window: int = MEL_WINDOW) -> Tensor:
     hann = torch.hann_window(window, dtype=audio.dtype, device=audio.device)
     filters = mel_filters(bands, window, audio.device).to(audio.dtype)
     return power(stft(audio, hann, MEL_HOP, "constant")) @ filters
+
+
+def band_limited(audio: Tensor, rate: int) -> Tensor:
+    """What is left of it once saved at `rate`. The filter is its own transpose."""
+    if rate >= RATE:
+        return audio
+    return torch.fft.irfft(torch.fft.rfft(audio)[: int(0.46 * len(audio) * rate / RATE)], len(audio))

@@ -1,51 +1,50 @@
 """Choosing another speaker's clip, as a decoy or as the words for a clone."""
 
 from collections.abc import Sequence
+from typing import Generic, TypeVar
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from robust.audio import RATE
-from robust.corpus import Clip, demo_clips
+from robust.corpus import Clip, Entry
 from robust.errors import InputError
-from robust.noise import generator_for
+from robust.noise import seed_for
 from robust.verifier import Verifier
 
 CONTENT_SECONDS = (2.5, 8)
+Stored = TypeVar("Stored", Clip, Entry)
 
 
-class Strangers:
+class Strangers(Generic[Stored]):
     """A pool of clips. Names can mislead, so a stranger is also someone whom the verifier rejects."""
 
-    def __init__(self, pool: Sequence[Clip], verifier: Verifier) -> None:
-        self.pool, self.verifier = list(pool), verifier
-        self.embeddings = verifier.embed([clip.audio for clip in pool])
+    def __init__(self, pool: Sequence[Stored], verifier: Verifier, embeddings: Tensor | None = None) -> None:
+        self.pool: Sequence[Stored] = pool
+        self.threshold = verifier.threshold
+        self.embeddings = verifier.embed(c.load().audio for c in pool) if embeddings is None else embeddings
+        self.speakers = np.array([clip.speaker for clip in pool])
+        seconds = torch.tensor([clip.samples / RATE for clip in pool])
+        self.is_sentence = (seconds >= CONTENT_SECONDS[0]) & (seconds <= CONTENT_SECONDS[1])
 
-    def of(self, clip: Clip) -> dict[Clip, float]:
-        """Each stranger to `clip`, with their similarity."""
-        scores = (self.embeddings @ self.verifier.embed([clip.audio])[0]).tolist()
-        return {
-            other: score
-            for other, score in zip(self.pool, scores, strict=True)
-            if not (other.speaker and other.speaker == clip.speaker) and score < self.verifier.threshold
-        }
+    def of(self, clip: Clip | Entry, voice: Tensor) -> Tensor:
+        """Whether each clip of the pool is a stranger to `clip`, whose embedding is `voice`."""
+        namesakes = torch.from_numpy((self.speakers == clip.speaker) & bool(clip.speaker))
+        return ~namesakes & (self.embeddings @ voice < self.threshold)
 
-    def decoy(self, clip: Clip) -> Clip:
+    def decoy(self, clip: Clip | Entry, voice: Tensor) -> Stored:
         """The least similar stranger."""
-        strangers = self.of(clip)
-        if not strangers:
+        strangers = self.of(clip, voice)
+        if not strangers.any():
             raise InputError(f"{clip}: every decoy is the same speaker; give --decoys with other voices")
-        return min(strangers, key=strangers.__getitem__)
+        return self.pool[int((self.embeddings @ voice).masked_fill(~strangers, 2).argmin())]
 
-    def content(self, clip: Clip, seed: int, or_demo: bool) -> Clip:
+    def content(self, clip: Clip | Entry, voice: Tensor, seed: int) -> Stored:
         """A random stranger's clip, of sentence length if there is one."""
-        strangers, (shortest, longest) = list(self.of(clip)), CONTENT_SECONDS
-        if not strangers and or_demo:
-            return Strangers(demo_clips(), self.verifier).content(clip, seed, or_demo=False)
-        if not strangers:
+        strangers = self.of(clip, voice)
+        if not strangers.any():
             raise InputError(f"{clip}: all content is by the same speaker; give --content with other voices")
-        choices = [
-            other for other in strangers if shortest <= len(other.audio) / RATE <= longest
-        ] or strangers
-        return choices[
-            int(torch.randint(len(choices), (), generator=generator_for("content", seed, clip.name)))
-        ]
+        sentences = strangers & self.is_sentence
+        choices = (sentences if sentences.any() else strangers).nonzero()
+        return self.pool[int(choices[seed_for("content", seed, clip.name) % len(choices)])]

@@ -1,30 +1,59 @@
 """Deciding whether a recording is an enrolled speaker."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from robust.batching import batch_samples, batches
+from robust.batching import batches
 from robust.devices import choose_device
+from robust.encoders.encoder import Encoder
 from robust.encoders.ge2e import GE2E
+from robust.errors import InputError
+
+BATCH_SAMPLES = 800_000
+MAX_CALIBRATION_CLIPS = 2000
 
 
 class Verifier:
-    """Cosine scoring of GE2E embeddings, always in float32. Scores from `threshold` up are accepted."""
+    """Cosine scoring, always in float32, and by default of GE2E. Scores from `threshold` up are accepted."""
 
-    def __init__(self, device: str | torch.device | None = None) -> None:
+    def __init__(self, device: str | torch.device | None = None, encoder: Encoder | None = None) -> None:
         self.device = choose_device(device)
-        self.encoder = GE2E().to(self.device)
-        self.name, self.threshold = self.encoder.name, self.encoder.threshold
+        self.encoder = (encoder or GE2E()).to(self.device)
+        self.name = self.encoder.name
+
+    @property
+    def threshold(self) -> float:
+        if self.encoder.threshold is None:
+            raise InputError(f"verifier {self.name}: has no threshold of its own; add --calibrate")
+        return self.encoder.threshold
 
     @torch.no_grad()
-    def embed(self, recordings: Sequence[Tensor]) -> Tensor:
+    def embed(self, recordings: Iterable[Tensor]) -> Tensor:
         """A unit vector for each recording, on the CPU."""
-        groups = batches(recordings, len, batch_samples(self.device))
-        embeddings = [self.encoder([audio.to(self.device) for audio in group]) for group in groups]
-        return F.normalize(torch.cat(embeddings), dim=1).cpu()
+        groups = batches(recordings, len, BATCH_SAMPLES)
+        embeddings = torch.cat([self.encoder([audio.to(self.device) for audio in group]) for group in groups])
+        if not embeddings.isfinite().all():
+            raise InputError(f"verifier {self.name}: gave an embedding that is not finite")
+        return F.normalize(embeddings, dim=1).cpu()
 
     def similarity(self, first: Tensor, second: Tensor) -> float:
         return float(self.embed([first, second]).prod(0).sum())
+
+
+def equal_error(embeddings: Tensor, speakers: Sequence[str]) -> tuple[float, float]:
+    """The threshold at which as many pairs are wrongly accepted as wrongly rejected, and that rate."""
+    from sklearn.metrics import roc_curve
+
+    # A large corpus gives runs of neighbours, which keep its pairs from one speaker.
+    kept = [i for i in range(len(speakers)) if i // 20 % -(-len(speakers) // MAX_CALIBRATION_CLIPS) == 0]
+    names, pairs = np.array(speakers)[kept], np.triu_indices(len(kept), 1)
+    same, scores = (names[:, None] == names)[pairs], (embeddings[kept] @ embeddings[kept].T).numpy()[pairs]
+    if same.all() or not same.any():
+        raise InputError("calibration needs two speakers or more, and two clips of one of them")
+    accepted, recalled, thresholds = roc_curve(same, scores, drop_intermediate=False)
+    best = 1 + int(np.argmin(np.abs(accepted + recalled - 1)[1:-1]))
+    return float(thresholds[best : best + 2].mean()), float((accepted[best] + 1 - recalled[best]) / 2)

@@ -1,20 +1,21 @@
 """Weights files: safetensors whose metadata holds a format version and the network's settings."""
 
+import hashlib
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import nn
 
+from robust.devices import Model
 from robust.errors import InputError
 from robust.files import replacing
 
 FORMAT = 1
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def save_weights(
@@ -40,3 +41,10 @@ def load_weights(path: Path, build: Callable[[dict[str, Any]], Model]) -> Model:
     except (KeyError, TypeError, RuntimeError) as error:
         raise InputError(f"{path}: does not hold this network's weights") from error
     return model.requires_grad_(False).eval()
+
+
+def fingerprint(model: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        digest.update(tensor.detach().cpu().float().numpy().tobytes())
+    return digest.hexdigest()

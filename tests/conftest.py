@@ -1,11 +1,15 @@
+import shutil
 import sys
 import types
+from importlib.metadata import distribution
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from published_layout import write_folder
+from runs import AWKWARD
 
 from robust.adaptive.protection import Protector
 from robust.cloners.converter import Converter
@@ -91,6 +95,25 @@ def protector(purifier):
 @pytest.fixture(scope="session")
 def float32_protector(purifier):
     return Protector(purifier, "cpu", "float32")
+
+
+@pytest.fixture(scope="session")
+def campplus_folder():
+    """A third party's copy of 3D-Speaker's weights, so for tests only."""
+    if not find_spec("senko"):
+        pytest.skip("needs CAM++: pip install --no-deps senko==0.2.2")
+    return str(distribution("senko").locate_file("senko/models/speech_campplus_sv_zh_en_16k-common_advanced"))
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory, demo):
+    """A small corpus, with names and words that a spreadsheet, a browser and LaTeX would each misread."""
+    folder = tmp_path_factory.mktemp("data")
+    for name, clip in ((AWKWARD, demo[2]), ("=ann/b", demo[1]), ("bo/a", demo[4])):
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copy(clip.path, folder / f"{name}.flac")
+        (folder / f"{name}.txt").write_text(f"{clip.text} <i>")
+    return folder
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Alignment and recognition with pocketsphinx, whose wheel holds an English model."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -33,11 +34,17 @@ def _decode(decoder: Decoder, pcm: bytes) -> None:
     decoder.end_utt()
 
 
+_recognised: dict[bytes, str] = {}
+
+
 def recognise(audio: Tensor) -> str:
-    decoder = _recogniser()
-    decoder.reinit_feat()  # or the previous clip's noise estimate carries over
-    _decode(decoder, to_pcm16(audio))
-    return decoder.hyp().hypstr if decoder.hyp() else ""
+    """It is slow, and a run asks about one clip in every cell, so the words are remembered."""
+    decoder, pcm = _recogniser(), to_pcm16(audio)
+    if (key := hashlib.sha256(pcm).digest()) not in _recognised:
+        decoder.reinit_feat()  # or the previous clip's noise estimate carries over
+        _decode(decoder, pcm)
+        _recognised[key] = decoder.hyp().hypstr if decoder.hyp() else ""
+    return _recognised[key]
 
 
 def with_words(clip: Clip) -> Clip:

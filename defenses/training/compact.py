@@ -5,17 +5,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from robust.audio import RATE
 from robust.augment import excerpt, pick_clips, recolour, uniform
 from robust.corpus import Clip
 from robust.defenses.checkpoints import build_stage1, build_stage2, stage_files
 from robust.defenses.phones import Phone, phones_at
-from robust.defenses.training.losses import denoising_loss, refinement_loss
+from robust.defenses.stage1 import WaveformDiffusion
+from robust.defenses.stage2 import SpectrogramDiffusion
+from robust.defenses.training.losses import denoising_loss, purification_loss
 from robust.fitting import fit
 from robust.learners import Quick
-from robust.weights import load_weights, save_weights
+from robust.weights import save_weights
 
 STAGE1: dict[str, Any] = {
     "network": {"channels": 16, "local_blocks": 2, "width": 128, "dilations": [1, 2, 4, 8], "levels": 8},
@@ -25,29 +27,34 @@ STAGE2: dict[str, Any] = {
     "network": {"channels": 32, "local_blocks": 2, "width": 288, "dilations": [1, 2, 4, 8, 1, 2]},
     "sampler": {"steps": 3, "end_time": 0.3},
 }
-STAGE1_STEPS, STAGE2_STEPS = 3000, 6500
+STAGE1_STEPS, JOINT_STEPS = 3000, 10000
 BATCH = 12
 SAMPLES = 32768
 UNGUIDED_SHARE = 0.05
+STEP_CHANCES = torch.tensor([0.03, 0.04, 0.83, 0.03, 0.03, 0.02, 0.01, 0.01])  # of 1 to 8 steps in stage 1
+
+Stages = tuple[WaveformDiffusion, SpectrogramDiffusion]
 
 
-def train_stage1(
+def pretrained(
     clips: Sequence[Clip], out: Path, steps: int | None, seed: int, device: torch.device
-) -> None:
+) -> Stages:
+    """Stage 1 as a plain DDPM, and an untrained stage 2."""
     torch.manual_seed(seed)
-    stage = build_stage1(STAGE1).to(device)
+    stage1, stage2 = build_stage1(STAGE1).to(device), build_stage2(STAGE2)
 
     def batch_loss() -> Tensor:
         speech = torch.stack([excerpt(clip.audio, SAMPLES)[0] for clip in pick_clips(clips, BATCH)])
-        speech = recolour(speech)
         # Mostly the few steps that purification uses.
-        return denoising_loss(stage.network, speech, (torch.rand(BATCH) ** 2 * stage.network.levels).long())
+        n = (torch.rand(BATCH) ** 2 * stage1.network.levels).long()
+        return denoising_loss(stage1.network, recolour(speech), n)
 
-    fit(Quick(stage, 4e-3), batch_loss, steps or STAGE1_STEPS, seed, out / "checkpoints" / "stage1.pt")
-    save_weights(stage_files(out)[0], stage, STAGE1)
+    fit(Quick(stage1, 4e-3), batch_loss, steps or STAGE1_STEPS, seed, out / "checkpoints" / "stage1.pt")
+    return stage1, stage2
 
 
-def train_stage2(
+def train_together(
+    stages: Stages,
     clips: Sequence[Clip],
     alignments: dict[str, list[Phone]],
     out: Path,
@@ -55,10 +62,7 @@ def train_stage2(
     seed: int,
     device: torch.device,
 ) -> None:
-    first_file, second_file = stage_files(out)
-    stage1 = load_weights(first_file, build_stage1).to(device)
-    torch.manual_seed(seed)
-    stage2 = build_stage2(STAGE2).to(device)
+    (stage1, stage2), both = stages, nn.ModuleList(stages).requires_grad_().to(device)
     frames = stage2.spectrogram.frames(SAMPLES)
 
     def example(clip: Clip) -> tuple[Tensor, Tensor]:
@@ -69,7 +73,11 @@ def train_stage2(
 
     def batch_loss() -> Tensor:
         speech, phones = zip(*map(example, pick_clips(clips, BATCH)), strict=True)
-        return refinement_loss(stage1, stage2, recolour(torch.stack(speech)), torch.stack(phones))
+        first = WaveformDiffusion(
+            stage1.network, 1 + int(STEP_CHANCES.multinomial(1)), kept_steps=len(STEP_CHANCES)
+        )
+        return purification_loss(first, stage2, recolour(torch.stack(speech)), torch.stack(phones))
 
-    fit(Quick(stage2, 2e-3), batch_loss, steps or STAGE2_STEPS, seed, out / "checkpoints" / "stage2.pt")
-    save_weights(second_file, stage2, STAGE2)
+    fit(Quick(both, 1e-3), batch_loss, steps or JOINT_STEPS, seed, out / "checkpoints" / "both.pt")
+    for file, stage, settings in zip(stage_files(out), stages, (STAGE1, STAGE2), strict=True):
+        save_weights(file, stage, settings)

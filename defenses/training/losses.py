@@ -1,6 +1,7 @@
 """What each stage minimises on a batch of clean speech."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robust.augment import uniform
@@ -9,6 +10,7 @@ from robust.defenses.sde import Network, Sampler
 from robust.defenses.stage1 import ALPHA_BARS, WaveformDiffusion
 from robust.defenses.stage2 import SpectrogramDiffusion, peak_of
 from robust.defenses.training.corruption import corrupt
+from robust.defenses.training.texture import texture_error
 from robust.fitting import mixed_precision
 from robust.noise import Noise
 from robust.spectra import mel_power, power
@@ -65,17 +67,33 @@ def noisy_state(sampler: Sampler, predict: Network, clean: Tensor, y: Tensor) ->
     return state, level
 
 
-def refinement_loss(
+def restoration_error(estimate: Tensor, clean: Tensor, heard: Tensor, wanted: Tensor) -> Tensor:
+    """Of spectrograms in magnitude and a little in phase, and of the mel spectra of their sound."""
+    magnitude_error = (power(estimate) + SOFT_ZERO).sqrt() - (power(clean) + SOFT_ZERO).sqrt()
+    long_term_error = heard.square().mean(1).sqrt() - wanted.square().mean(1).sqrt()
+    return (
+        24 * magnitude_error.square().mean()
+        + 8 * F.mse_loss(estimate, clean)
+        + 10 * F.l1_loss(heard, wanted)
+        + 3 * long_term_error.abs().mean()
+    )
+
+
+def compressed_mel(audio: Tensor) -> Tensor:
+    return 1.35 * (mel_power(audio, 64) + 1e-6) ** 0.15
+
+
+def purification_loss(
     stage1: WaveformDiffusion, stage2: SpectrogramDiffusion, speech: Tensor, phones: Tensor
 ) -> Tensor:
-    """Error of the predicted x₀: in magnitude, a little in phase, and in the mel spectrum of its sound."""
+    """Through both stages, so that the first keeps what the second needs."""
     device, (rows, samples) = next(stage2.parameters()).device, speech.shape
-    with torch.no_grad(), mixed_precision(device):
+    with mixed_precision(device):
         purified = stage1(corrupt(speech).to(device), phones, random_noise(rows))
     # A whole clip peaks higher than its excerpt.
-    peak = peak_of(purified) * uniform(1, 1.7, rows, 1).to(device)
-    speech = speech.to(device) / peak
-    clean, y = stage2.spectrogram.encode(speech), stage2.spectrogram.encode(purified / peak)
+    peak = peak_of(purified.detach()) * uniform(1, 1.7, rows, 1).to(device)
+    speech, purified = speech.to(device) / peak, purified / peak
+    clean, y = stage2.spectrogram.encode(speech), stage2.spectrogram.encode(purified)
     with mixed_precision(device):
         predict = stage2.network.conditioned_on(y, phones.to(device))
     # Its own autocast block: weights cast without gradients must not be reused below.
@@ -83,16 +101,9 @@ def refinement_loss(
         state, level = noisy_state(stage2.sampler, predict, clean, y)
     with mixed_precision(device):
         predicted = predict(state, level)
-    magnitude_error = (power(predicted) + SOFT_ZERO).sqrt() - (power(clean) + SOFT_ZERO).sqrt()
-    heard, wanted = (
-        (mel_power(audio, 64) + 1e-6) ** 0.2
-        for audio in (stage2.spectrogram.decode(predicted, samples), speech)
-    )
-    # Regression dulls a voice; its long-term spectrum is held to the original's.
-    long_term_error = heard.square().mean(1).sqrt() - wanted.square().mean(1).sqrt()
+    heard, wanted = compressed_mel(stage2.spectrogram.decode(predicted, samples)), compressed_mel(speech)
     return (
-        30 * magnitude_error.square().mean()
-        + 10 * (predicted - clean).square().mean()
-        + 10 * (heard - wanted).abs().mean()
-        + 3 * long_term_error.abs().mean()
+        restoration_error(predicted, clean, heard, wanted)
+        + 15 * texture_error(heard.square(), wanted.square())
+        + 0.1 * restoration_error(y, clean, compressed_mel(purified), wanted)
     )

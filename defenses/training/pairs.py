@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from robust.audio import read_audio
-from robust.corpus import Clip, audio_files
+from robust.corpus import Clip
 from robust.defenses.stage1 import WaveformDiffusion
 from robust.defenses.stage2 import peak_of
 from robust.errors import InputError
 from robust.files import replacing
+from robust.layouts import audio_files
 from robust.noise import Noise, generator_for, seed_for
 from robust.progress import progress_bar
 

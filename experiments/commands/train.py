@@ -1,9 +1,11 @@
-"""Train PhonePuRe at either size, or the embedded cloner. The same command resumes after a kill."""
+"""Train a purifier, the cloner or the stand-in encoder. The same command resumes after a kill."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from robust.experiments.options import add_aligner, add_runtime, count
+
+MODELS = ("compact", "paper", "wavepurifier", "dualpure", "cloner", "encoder")
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -11,12 +13,13 @@ def add_options(parser: ArgumentParser) -> None:
         "--data", type=Path, required=True, help="clean speech, at least some with transcripts"
     )
     parser.add_argument("--out", type=Path, required=True, help="a folder for the weights and checkpoints")
-    parser.add_argument(
-        "--model", choices=["compact", "paper", "cloner"], default="compact", help="(default: compact)"
-    )
-    parser.add_argument("--steps", type=count, help="of stage 2 or the cloner (default: the model's recipe)")
+    parser.add_argument("--model", choices=MODELS, default="compact", help="(default: compact)")
+    parser.add_argument("--steps", type=count, help="of the last phase (default: the model's recipe)")
     parser.add_argument("--stage1-steps", type=count, help="of stage 1 (default: the model's recipe)")
     parser.add_argument("--noise", type=Path, help="background recordings, such as DEMAND, for --model paper")
+    parser.add_argument(
+        "--start-from", metavar="WEIGHTS", help="compact, or a folder of such weights to train further"
+    )
     add_aligner(parser)
     add_runtime(parser)
 

@@ -7,12 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from robust.cloners.cloner import Cloner, Content
 from robust.cloners.detail import smoothed, with_detail
 from robust.cloners.network import LEVEL, OUTLINE, ConverterNetwork, cepstra, cosine_basis, log_mel
 from robust.cloners.pitch import Pitch, track_pitch
 from robust.cloners.vocoder import Vocoder
 from robust.devices import in_fast_precision
 from robust.encoders.ge2e import GE2E
+from robust.files import sha256
 from robust.noise import generator_for
 from robust.weights import load_weights
 
@@ -31,7 +33,7 @@ def agreeing_with(aligned: Tensor, heard: Tensor) -> Tensor:
     return F.normalize((heard + 0.003) * (near + 0.01), p=1, dim=2)
 
 
-class Converter:
+class Converter(Cloner):
     """Says the content's words in a reference's voice.
 
     A network makes the spectra. A smooth filter is then fitted to the reference's GE2E embedding, so that
@@ -41,12 +43,21 @@ class Converter:
     name = "converter"
 
     def __init__(self, device: torch.device, weights: Path = WEIGHTS) -> None:
-        self.device = device
+        self.device, self.weights = device, weights
         self.network = load_weights(weights, lambda settings: ConverterNetwork(**settings)).to(device)
-        self.encoder = in_fast_precision(GE2E(), device)
+        self.ear = in_fast_precision(GE2E(), device)
+
+    def encoder(self) -> GE2E:
+        return GE2E()
+
+    def identity(self) -> str:
+        return sha256(self.weights)
+
+    def clone(self, references: Sequence[Tensor], content: Content, seed: int) -> list[Tensor]:
+        return list(self.convert(references, content.audio, content.phones))
 
     @torch.no_grad()
-    def clone(self, references: Sequence[Tensor], content: Tensor, aligned: Tensor | None = None) -> Tensor:
+    def convert(self, references: Sequence[Tensor], content: Tensor, aligned: Tensor | None = None) -> Tensor:
         """(references, samples of the content). `aligned`, its phone at each frame, clears the words."""
         references = [reference.to(self.device) for reference in references]
         content = (content * LEVEL / level_of(content)).to(self.device)[None]
@@ -65,7 +76,7 @@ class Converter:
             return with_detail(blurred, sources, voice) - 2 * gain.log()
 
         spoken = torch.cat(list(map(envelopes, references, pitches, vocoder.source_mels().split(1))))
-        clones = self.fitted(vocoder, spoken, outline, self.encoder(references))
+        clones = self.fitted(vocoder, spoken, outline, self.ear(references))
         return (clones / clones.abs().amax(1, keepdim=True).clamp_min(1)).cpu()
 
     def fitted(self, vocoder: Vocoder, envelopes: Tensor, outline: Tensor, voices: Tensor) -> Tensor:
@@ -80,7 +91,7 @@ class Converter:
 
         for _ in range(FIT_STEPS):
             with torch.enable_grad():
-                (-F.cosine_similarity(self.encoder(render().unbind()), voices).sum()).backward()
+                (-F.cosine_similarity(self.ear(render().unbind()), voices).sum()).backward()
             adam.step()
             adam.zero_grad()
         return render()

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from robust.encoders.encoder import Encoder
 from robust.encoders.silence import trim_silences
 from robust.spectra import MEL_HOP, mel_power
 
@@ -43,9 +44,10 @@ def mel_windows(rows: Sequence[Tensor], trim: Callable[[Tensor], Tensor]) -> lis
     return [row[:count] for row, count in zip(windows.unbind(), counts, strict=True)]
 
 
-class GE2E(nn.Module):
+class GE2E(Encoder):
     name = "ge2e"
     threshold = 0.697
+    takes_bfloat16 = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -57,9 +59,11 @@ class GE2E(nn.Module):
 
     def forward(self, rows: Sequence[Tensor], trim: Callable[[Tensor], Tensor] = trim_silences) -> Tensor:
         """Embed clips of any lengths, as the mean of their windows' unit vectors."""
+        return torch.stack([row.mean(0) for row in self.each_window(rows, trim)])
+
+    def each_window(self, rows: Sequence[Tensor], trim: Callable[[Tensor], Tensor]) -> Sequence[Tensor]:
         windows = mel_windows(rows, trim)
-        vectors = self.embed_windows(torch.cat(windows)).split([len(row) for row in windows])
-        return torch.stack([row.mean(0) for row in vectors])
+        return self.embed_windows(torch.cat(windows)).split([len(row) for row in windows])
 
     def embed_windows(self, windows: Tensor) -> Tensor:
         self.lstm.train()  # cuDNN's backward pass needs this mode, and there is no dropout

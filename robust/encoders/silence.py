@@ -53,6 +53,10 @@ class EarlierSilences:
     def begin_step(self) -> None:
         self.rows, self.indices = [], [speech_indices(row) for row in self.rows]
 
+    def rewind(self) -> None:
+        """Start the step's rows again."""
+        self.rows = []
+
     def __call__(self, audio: Tensor) -> Tensor:
         self.rows.append(audio.detach())
         return keep_windows(audio, self.indices[len(self.rows) - 1]) if self.indices else audio

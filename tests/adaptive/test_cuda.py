@@ -19,11 +19,11 @@ def settled_gradient(protector, clip, settings):
     """The fast path trims silences by the step before, so the step is taken twice."""
     objective, subjects = (
         protector.objective(settings),
-        [protector.subject(clip, protector.purifier.guide(clip))],
+        [protector.subject(clip, Settings(), protector.purifier.guide(clip))],
     )
     audio = [(clip.audio + 0.005 * clip.audio.flip(0).sign()).cuda()]
-    objective.gradients(subjects, audio, 0)
-    return objective.gradients(subjects, audio, 0)[0]
+    objective.measure(subjects, audio, 0)
+    return objective.measure(subjects, audio, 0).gradients[0]
 
 
 def test_embeddings_match_the_cpus(verifier, demo):
@@ -52,14 +52,14 @@ def test_a_step_never_waits_for_the_host(clip):
     protector = Protector(PhonePuRe.load(), "cuda")
     objective, subjects = (
         protector.objective(Settings()),
-        [protector.subject(clip, protector.purifier.guide(clip))],
+        [protector.subject(clip, Settings(), protector.purifier.guide(clip))],
     )
     leaf = (0.9 * clip.audio).cuda().requires_grad_()
-    objective.gradients(subjects, [leaf], 0)
+    objective.measure(subjects, [leaf], 0)
     objective.earlier_silences.begin_step()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        objective.batch_loss(objective.views(1), subjects, [leaf], 1).backward()
+        objective.batch_losses(objective.views(1), subjects, [leaf], 1)[0].sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert leaf.grad.abs().sum() > 0
@@ -77,3 +77,20 @@ def test_an_exact_paper_size_step_on_ten_seconds_fits_24_gb(clip):
 
 def test_sweep_runs(tmp_path):
     assert main(["adaptive", "--eot", "2", "--steps", "3", "--device", "cuda", "--out", str(tmp_path)]) == 0
+
+
+def test_benchmark_runs(tmp_path):
+    quick = ["--steps", "2", "--per-speaker", "1", "--draws", "1", "--ablations", "--masking", "-15"]
+    assert main(["benchmark", *quick, "--device", "cuda", "--out", str(tmp_path)]) == 0
+
+
+def test_a_full_gpu_shrinks_the_batch(clip):
+    protector, settings = Protector(PhonePuRe.load(), "cuda", "float32"), Settings(eot=64)
+    subjects, audio = [protector.subject(clip, settings, protector.purifier.guide(clip))], [clip.audio.cuda()]
+    objective = protector.objective(settings)
+    planned, (roomy,) = objective.batch_samples, objective.measure(subjects, audio, 0).gradients
+    torch.cuda.empty_cache()
+    ballast = torch.empty(torch.cuda.mem_get_info()[0] - 10**9, dtype=torch.uint8, device="cuda")
+    assert F.cosine_similarity(objective.measure(subjects, audio, 0).gradients[0], roomy, 0) > 0.99
+    assert objective.batch_samples < planned
+    del ballast

@@ -6,9 +6,11 @@ import torch.nn.functional as F
 
 from robust.adaptive.bpda import BPDA
 from robust.adaptive.settings import Settings
-from robust.attacks.methods import METHODS
+from robust.adaptive.surrogate import Surrogate
+from robust.attacks.budget import Budget
+from robust.attacks.descent import with_random_signs
+from robust.errors import RobustVoiceError
 from robust.experiments.baseline import published_gradient
-from robust.experiments.sweep import with_random_signs
 from robust.noise import Noise
 
 
@@ -25,38 +27,78 @@ def test_bpda_is_the_purifier_forward_and_the_identity_backward(purifier, clip):
 
 @pytest.mark.parametrize("batch_seconds", [1, 7, 100])
 def test_gradient_is_the_mean_of_each_draws_loss_gradient(float32_protector, demo, batch_seconds):
-    protector, method, clips = float32_protector, METHODS["adaptive"], demo[1:3]
-    subjects = [protector.subject(clip, protector.purifier.guide(clip)) for clip in clips]
-    audio = [with_random_signs(clip, 0.005, 0).audio for clip in clips]
-    objective = replace(protector.objective(Settings(eot=3, seed=7)), batch_samples=16000 * batch_seconds)
-    for subject, row, found in zip(
-        subjects, audio, objective.gradients(subjects, audio, step=2), strict=True
-    ):
+    protector, settings, clips = float32_protector, Settings(eot=3, seed=7), demo[1:3]
+    subjects = [protector.subject(clip, settings, protector.purifier.guide(clip)) for clip in clips]
+    audio = [with_random_signs(clip, Budget("eps", 0.005), 0).audio for clip in clips]
+    objective = replace(protector.objective(settings), batch_samples=16000 * batch_seconds)
+    method, measured = settings.recipe, objective.measure(subjects, audio, step=2)
+    for subject, row, found in zip(subjects, audio, measured.gradients, strict=True):
         leaf = row.clone().requires_grad_()
         noises = [Noise.for_optimising(7, subject.name, 2, [draw]) for draw in range(3)]
-        views = [protector.purifier.draws(leaf, subject.guidance, noise)[0] for noise in noises]
+        views = [objective.purifier.draws(leaf, subject.guidance, noise)[0] for noise in noises]
         *purified, plain = (
-            method.loss(protector.encoder([view]), subject.owner, None) for view in [*views, leaf]
+            sum(
+                method.encoder_weights.get(encoder.name, 1) * method.loss(encoder([view]), owner, None)
+                for encoder, owner in zip(objective.encoders, subject.owner, strict=True)
+            )
+            for view in [*views, leaf]
         )
         (sum(purified) / 3 + method.unpurified_weight * plain).backward()
         assert relative_error(found, leaf.grad) < 0.01
 
 
 def test_batched_bpda_step_equals_the_published_loop(float32_protector, clip, demo):
-    protector = float32_protector
-    subject = protector.subject(clip, protector.purifier.guide(clip), demo[-1])
-    (ours,) = protector.objective(Settings("attackvc", "bpda", 4)).gradients([subject], [clip.audio], 1)
-    theirs = published_gradient(protector.purifier, protector.encoder, subject, clip.audio, 4, 0, 1)
+    protector, settings = float32_protector, Settings("attackvc", "bpda", 4)
+    subject = protector.subject(clip, settings, protector.purifier.guide(clip), demo[-1])
+    (ours,) = protector.objective(settings).measure([subject], [clip.audio], 1).gradients
+    theirs = published_gradient(protector.purifier, protector.verifier.encoder, subject, clip.audio, 4, 0, 1)
     assert relative_error(ours, theirs) < 0.01
 
 
 @pytest.mark.parametrize("gradient", ["bpda", "exact"])
 def test_fast_precision_points_the_same_way(protector, float32_protector, clip, gradient):
-    audio = with_random_signs(clip, 0.01, 0).audio
+    audio, settings = (
+        with_random_signs(clip, Budget("eps", 0.01), 0).audio,
+        Settings(gradient=gradient, eot=15),
+    )
     fast, precise = (
-        each.objective(Settings(gradient=gradient, eot=15)).gradients(
-            [each.subject(clip, each.purifier.guide(clip))], [audio], 0
-        )[0]
+        each.objective(settings)
+        .measure([each.subject(clip, settings, each.purifier.guide(clip))], [audio], 0)
+        .gradients[0]
         for each in (protector, float32_protector)
     )
     assert F.cosine_similarity(fast, precise, 0) > 0.99
+
+
+@pytest.mark.parametrize("size", ["purifier", "small_paper"])
+def test_surrogate_is_the_purifier_forward_and_its_stand_in_backward(request, size, clip):
+    real = request.getfixturevalue(size).with_steps(1, 1)
+    cheap, audio = real.stand_in(), clip.audio.clone().requires_grad_()
+    surrogate = Surrogate(real, cheap)
+    purified = surrogate.draws(audio, surrogate.guide(clip), Noise([5]))
+    assert torch.equal(purified, real.draws(clip.audio, real.guide(clip), Noise([5])))
+    (expected,) = torch.autograd.grad(
+        cheap.draws(audio, cheap.guide(clip), Noise([5])), audio, clip.audio[None]
+    )
+    assert torch.equal(torch.autograd.grad(purified, audio, clip.audio[None])[0], expected)
+
+
+def test_running_out_of_memory_shrinks_the_batch_and_keeps_the_noise(float32_protector, clip):
+    protector, settings, room = float32_protector, Settings(gradient="bpda", eot=5), 5
+    subjects = [protector.subject(clip, settings, protector.purifier.guide(clip))]
+    roomy = protector.objective(settings).measure(subjects, [clip.audio], 0)
+
+    def allocate(module, inputs):
+        if len(inputs[0]) > room:
+            raise torch.OutOfMemoryError
+
+    cramped = protector.objective(settings)
+    with cramped.purifier.register_forward_pre_hook(allocate):
+        room = 2
+        assert (
+            relative_error(cramped.measure(subjects, [clip.audio], 0).gradients[0], roomy.gradients[0]) < 0.01
+        )
+        assert cramped.batch_samples < 3 * clip.samples
+        room = 0
+        with pytest.raises(RobustVoiceError, match="out of memory on one draw"):
+            cramped.measure(subjects, [clip.audio], 0)

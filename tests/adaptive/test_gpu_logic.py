@@ -58,17 +58,17 @@ def assert_same(found, expected):
 @pytest.mark.parametrize("size", ["purifier", "narrow"])
 def test_a_step_never_reads_a_tensor_on_the_host(request, size, clip):
     protector = Protector(request.getfixturevalue(size), "cpu", "float32")
-    subjects = [protector.subject(clip, protector.purifier.guide(clip))]
+    subjects = [protector.subject(clip, Settings(), protector.purifier.guide(clip))]
     waiting = protector.objective(Settings(eot=2))
     objective = replace(waiting, earlier_silences=EarlierSilences())
-    objective.gradients(subjects, [0.9 * clip.audio], 0)
+    objective.measure(subjects, [0.9 * clip.audio], 0)
     objective.earlier_silences.begin_step()
     leaf = (0.9 * clip.audio).requires_grad_()
     with NoHostReads(), NoHostScalars():
-        objective.batch_loss(objective.views(1), subjects, [leaf], 0).backward()
+        objective.batch_losses(objective.views(1), subjects, [leaf], 0)[0].sum().backward()
         with pytest.raises(AssertionError):
-            waiting.batch_loss(waiting.views(1), subjects, [leaf], 0)
-    assert_same([leaf.grad], waiting.gradients(subjects, [leaf], 0))
+            waiting.batch_losses(waiting.views(1), subjects, [leaf], 0)
+    assert_same([leaf.grad], waiting.measure(subjects, [leaf], 0).gradients)
 
 
 def test_scarce_memory_rebuilds_steps_and_splits_chunks_without_changing_the_gradient(

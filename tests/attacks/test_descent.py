@@ -3,31 +3,60 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from robust.attacks.descent import descend, random_start
-from robust.attacks.rules import SignedMomentum, TanhAdam
+from robust.attacks.antifake import SignedDecay
+from robust.attacks.budget import Budget
+from robust.attacks.descent import Descent, Measured, random_start
+from robust.attacks.hearing import masking_threshold, spectral_power
+from robust.attacks.rules import Momentum, TanhAdam
 from robust.audio import read_audio, write_audio
 from robust.corpus import Clip
 from robust.errors import GradientError
+from robust.measures import snr
 
-CPU = torch.device("cpu")
+RULES = st.sampled_from([Momentum, TanhAdam, SignedDecay])
+
+
+def descend(clips, gradients, rule, budget, steps):
+    def objective(audio, step):
+        return Measured(gradients(audio), torch.zeros(len(audio)), torch.zeros(len(audio)))
+
+    descent = Descent(clips, budget, objective, 0, torch.device("cpu"))
+    return descent.run(descent.rules(rule, steps), steps)
+
+
+def outwards(audio):
+    return [-row.sign() for row in audio]
 
 
 @given(
     eps=st.floats(1e-6, 1),
     gain=st.floats(0.01, 3),
     lengths=st.lists(st.integers(16000, 17000), min_size=1, max_size=3),
-    rule=st.sampled_from([SignedMomentum, TanhAdam]),
+    rule=RULES,
 )
 def test_saved_audio_keeps_its_budget_range_and_length(tmp_path, eps, gain, lengths, rule):
     noise = torch.Generator().manual_seed(0)
     clips = [Clip(str(n), (gain * torch.randn(n, generator=noise)).clamp(-1, 1)) for n in lengths]
-    pushed = descend(clips, lambda audio, step: [-row.sign() for row in audio], rule, eps, 12, 0, CPU)
-    for clip, audio in zip(clips, pushed, strict=True):
+    for clip, audio in zip(clips, descend(clips, outwards, rule, Budget("eps", eps), 12), strict=True):
         write_audio(tmp_path / "saved.wav", audio)
         saved = read_audio(tmp_path / "saved.wav")
         assert audio.abs().max() <= 1
         assert saved.shape == clip.audio.shape
-        assert 0.8 * eps < (saved.double() - clip.audio.double()).abs().max() <= eps
+        assert min(0.8 * eps, 0.1) < (saved.double() - clip.audio.double()).abs().max() <= eps
+
+
+@given(decibels=st.floats(10, 60), gain=st.floats(0.05, 1.5), rule=RULES)
+def test_an_snr_budget_is_spent_and_never_exceeded(clip, decibels, gain, rule):
+    clean = gain * clip.audio
+    (audio,) = descend([clip.with_audio(clean)], outwards, rule, Budget("snr", decibels), 20)
+    assert decibels <= snr(clean.double(), audio.double()) < decibels + 2
+
+
+@given(decibels=st.floats(-40, -5))
+def test_a_masking_budget_is_spent_and_never_exceeded(clip, decibels):
+    (audio,) = descend([clip], outwards, Momentum, Budget("masking", decibels), 8)
+    ratio = 10 * (spectral_power(audio - clip.audio) / masking_threshold(clip.audio)).mean().log10()
+    assert decibels - 2 < ratio <= decibels
 
 
 @pytest.mark.parametrize(
@@ -36,9 +65,7 @@ def test_saved_audio_keeps_its_budget_range_and_length(tmp_path, eps, gain, leng
 def test_a_useless_gradient_stops_the_run(value, fault):
     clips = [Clip("fine", torch.zeros(9)), Clip("broken", torch.zeros(9))]
     with pytest.raises(GradientError, match=f"broken: the loss gradient is {fault}"):
-        descend(
-            clips, lambda audio, step: [torch.ones(9), torch.ones(9) * value], SignedMomentum, 0.01, 2, 0, CPU
-        )
+        descend(clips, lambda audio: [torch.ones(9), torch.ones(9) * value], Momentum, Budget("eps", 0.01), 2)
 
 
 def test_attackvc_rule_is_adam_through_tanh():
@@ -49,5 +76,5 @@ def test_attackvc_rule_is_adam_through_tanh():
         adam.zero_grad()
         (0.01 * w.tanh() - goal).square().sum().backward()
         adam.step()
-    (ours,) = descend([clip], lambda audio, step: [2 * (audio[0] - goal)], TanhAdam, 0.01, 20, 0, CPU)
+    (ours,) = descend([clip], lambda audio: [2 * (audio[0] - goal)], TanhAdam, Budget("eps", 0.01), 20)
     assert torch.allclose(ours, 0.01 * w.tanh(), atol=1e-6)

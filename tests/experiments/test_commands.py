@@ -9,7 +9,9 @@ import torch
 from robust.__main__ import main
 from robust.audio import read_audio, write_audio
 from robust.cloners.converter import Converter
+from robust.defenses.catalog import load_purifier
 from robust.defenses.phonepure import PhonePuRe
+from robust.encoders.stand_in import StandIn
 
 
 @pytest.fixture(autouse=True)
@@ -63,6 +65,21 @@ def test_protect_purify_clone(tmp_path, clip, demo):
         ("train --model paper --data in --out out", "--noise"),
         ("purify in --out out --aligner magic", "aligner magic"),
         ("purify in --out out --mfa-model m.zip", "--mfa-model"),
+        ("protect in --out out --eps 0.01 --snr 20", "give one budget"),
+        ("adaptive --snr -5", "snr -5"),
+        ("benchmark --purifier magic", "purifier magic"),
+        ("benchmark --purifier waveguard@2", "only PhonePuRe"),
+        ("benchmark --stage1-steps 9", "know 8 at most"),
+        ("benchmark --purifier speakerguard --gradient exact", "use bpda"),
+        ("benchmark --verifier ecapa=nowhere", "ecapa=nowhere"),
+        ("benchmark --verifier standin", "--calibrate"),
+        ("benchmark --verifier ge2e ge2e", "share their rows"),
+        ("benchmark --cloner mine.py:Mine", "no such file"),
+        ("benchmark --cloner seedvc", "no folder named"),
+        ("benchmark --data in --calibrate", "two speakers"),
+        ("evaluate --clean in", "--protected"),
+        ("report in", "settings.json"),
+        ("train --model encoder --data in --out out", "two speakers"),
         ("speed --seconds 0.1", "--seconds: too short"),
         ("train --model cloner --data in --out out", "clips of 7 s"),
     ],
@@ -97,10 +114,16 @@ def test_trained_weights_load_and_run(tmp_path, clip):
     (tmp_path / "in/long.txt").write_text(3 * f"{clip.text} ")
     assert main(["train", "--data", "in", "--out", "mine", "--steps", "2", "--stage1-steps", "2"]) == 0
     assert main(["train", "--data", "in", "--out", "voice", "--steps", "2", "--model", "cloner"]) == 0
+    assert main(["train", "--data", "in", "--out", "more", "--steps", "2", "--start-from", "mine"]) == 0
+    for model in ("wavepurifier", "dualpure", "encoder"):
+        assert main(["train", "--data", "in", "--out", model, "--steps", "2", "--model", model]) == 0
+    for spec in ("wavepurifier=wavepurifier", "dualpure=dualpure", "phonepure=more"):
+        assert next(load_purifier(spec).purify([clip])).audio.isfinite().all()
+    assert StandIn.load("encoder")([clip.audio]).isfinite().all()
     assert next(PhonePuRe.load("mine").purify([clip])).audio.isfinite().all()
     assert (
         Converter(torch.device("cpu"), tmp_path / "voice/converter.safetensors")
-        .clone([clip.audio], clip.audio)
+        .convert([clip.audio], clip.audio)
         .isfinite()
         .all()
     )

@@ -1,55 +1,26 @@
-import csv
 import json
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from filelock import FileLock
+from runs import AWKWARD, ROOT, contents, sweep, table
 
 from robust.__main__ import main
 from robust.audio import read_audio
-from robust.experiments.run_folder import csv_field
-from robust.experiments.summary import summarise, with_counted
-from robust.experiments.sweep import Sweep
-
-
-def table(path):
-    with path.open(newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
-
-
-@pytest.fixture(scope="module")
-def data(tmp_path_factory, demo):
-    folder = tmp_path_factory.mktemp("data")
-    for name, clip in (("=ann/a", demo[2]), ("=ann/b", demo[1]), ("bo/a", demo[4])):
-        (folder / name).parent.mkdir(exist_ok=True)
-        shutil.copy(clip.path, folder / f"{name}.flac")
-        (folder / f"{name}.txt").write_text(clip.text)
-    return folder
-
-
-def arguments(data, out, *more):
-    quick = ["--eot", "1", "--steps", "2", "--draws", "2", "--per-speaker", "1", "--device", "cpu"]
-    return [*quick, "--targeted", "--data", str(data), "--out", str(out), *more]
-
-
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory, data):
-    out = tmp_path_factory.mktemp("run")
-    script = Path(__file__).parents[2] / "experiments" / "adaptive.py"
-    done = subprocess.run(
-        [sys.executable, script, *arguments(data, out)], capture_output=True, text=True, cwd=out.parent
-    )
-    assert done.returncode == 0, done.stderr
-    assert "adaptive, exact" in done.stdout
-    return out
+from robust.defenses.checkpoints import COMPACT, build_stage1
+from robust.defenses.training.compact import STAGE1
+from robust.experiments.lab import Lab
+from robust.experiments.testing import assert_dsva_below
+from robust.weights import save_weights
 
 
 @pytest.fixture
-def run(finished, tmp_path):
-    return shutil.copytree(finished, tmp_path / "run")
+def tasks(monkeypatch):
+    ran, run_task = [], Lab.run
+    monkeypatch.setattr(
+        Lab, "run", lambda lab, task, advance: ran.append(task) or run_task(lab, task, advance)
+    )
+    return ran
 
 
 def test_default_sweep_has_both_gradients_and_three_controls(finished):
@@ -57,9 +28,7 @@ def test_default_sweep_has_both_gradients_and_three_controls(finished):
     cells = [
         ("clean", "none"),
         ("noise", "none"),
-        ("adaptive", "none"),
-        ("adaptive", "bpda"),
-        ("adaptive", "exact"),
+        *(("adaptive", name) for name in ("none", "bpda", "exact")),
     ]
     assert [(row["method"], row["gradient"], row["purifier"]) for row in summary] == [
         (*cell, purifier) for cell in cells for purifier in ("none", "stage1", "phonepure")
@@ -71,8 +40,13 @@ def test_default_sweep_has_both_gradients_and_three_controls(finished):
         ("compact", "converter", "ge2e")
     }
     assert all(row["decoy"] for row in results if row["method"] == "adaptive")
-    assert {row["clip"] for row in results if row["other_clips_similarity"]} == {"'=ann/a"}
-    assert {path.name for path in finished.glob("*.png")} == {"dsva_vs_eot.png", "dsva_vs_eps.png"}
+    assert {row["clip"] for row in results if row["other_clips_similarity"]} == {f"'{AWKWARD}"}
+    for suffix in ("png", "pdf"):
+        assert {path.stem for path in finished.glob(f"*.{suffix}")} == {
+            "dsva_vs_eot",
+            "dsva_vs_eps",
+            "loss_curves",
+        }
 
 
 def test_dsva_scores_the_saved_clone_against_the_clean_clip(finished, data, verifier):
@@ -80,74 +54,63 @@ def test_dsva_scores_the_saved_clone_against_the_clean_clip(finished, data, veri
     (row,) = (row for row in table(finished / "results.csv") if wanted.items() <= row.items())
     audio, clean = finished / "audio" / "adaptive_exact_eot1_eps0.01", read_audio(data / "bo/a.flac")
     for folder, column in (("clone-phonepure", "similarity"), ("phonepure", "voice_similarity")):
-        assert verifier.similarity(read_audio(audio / folder / "bo/a.wav"), clean) == pytest.approx(
-            float(row[column]), abs=1e-3
-        )
+        saved = read_audio(audio / folder / "bo/a.wav")
+        assert verifier.similarity(saved, clean) == pytest.approx(float(row[column]), abs=1e-3)
     assert "amiable" in (audio / "clone-phonepure/bo/a.txt").read_text()
 
 
-def test_rerun_computes_only_missing_cells_and_gives_the_same_results(run, data, monkeypatch):
-    before, ran, run_cell = (run / "results.csv").read_text(), [], Sweep.run_cell
-    (run / "cells" / "adaptive_bpda_eot1_eps0.01.json").unlink()
-    monkeypatch.setattr(
-        Sweep, "run_cell", lambda self, cell, *rest: ran.append(cell.name) or run_cell(self, cell, *rest)
-    )
-    assert main(["adaptive", *arguments(data, run)]) == 0
-    assert ran == ["adaptive_bpda_eot1_eps0.01"]
-    assert (run / "results.csv").read_text() == before
+def test_a_new_eot_size_or_purifier_computes_only_itself(run, data, tasks):
+    before = table(run / "results.csv")
+    assert main(sweep(data, run, "--eot", "1", "2", "--gradient", "bpda", "--workers", "1")) == 0
+    assert [task.cell.name for task in tasks] == ["adaptive_bpda_eot2_eps0.01"]
+    assert [row for row in table(run / "results.csv") if row["eot"] != "2"] == before
+    tasks.clear()
+    assert main(sweep(data, run, "--gradient", "bpda", "--also", "mean", "--workers", "1")) == 0
+    assert [task.purifiers for task in tasks] == 4 * [["mean"]]
+    assert all(case.protected for task in tasks if task.cell.is_optimised for case in task.cases)
 
 
-def test_other_settings_are_never_mixed_in(run, data, capsys):
-    assert main(["adaptive", *arguments(data, run, "--seed", "1", "--steps", "3")]) == 2
-    assert "was made with other steps, seed" in capsys.readouterr().err
-    assert json.loads((run / "settings.json").read_text())["settings"]["seed"] == 0
+def test_other_settings_inputs_or_weights_are_never_mixed_in(run, data, tmp_path, capsys):
+    before, weights = contents(run), shutil.copytree(COMPACT, tmp_path / "weights")
+    save_weights(weights / "stage1.safetensors", build_stage1(STAGE1), STAGE1)
+    edited = shutil.copytree(data, tmp_path / "data")
+    (edited / "bo/a.txt").write_text("other words")
+    for command, cause in (
+        (sweep(data, run, "--seed", "1", "--steps", "3"), "steps, seed"),
+        (sweep(edited, run), "inputs"),
+        (sweep(data, run, "--weights", str(weights)), "weights"),
+    ):
+        assert main(command) == 2
+        assert f"was made with other {cause}" in capsys.readouterr().err
+    assert contents(run) == before
 
 
 def test_a_busy_folder_is_refused(run, data, capsys):
     with FileLock(run / ".lock"):
-        assert main(["adaptive", *arguments(data, run)]) == 2
-    assert "another process" in capsys.readouterr().err
+        for command in (sweep(data, run), ["report", str(run)]):
+            assert main(command) == 2
+            assert "another process" in capsys.readouterr().err
 
 
-def test_summary_counts_clonable_clips_and_the_best_draw():
-    def row(method, purifier, clip, accepted):
-        cell = {"method": method, "gradient": "none", "eot": 0, "eps": 0, "steps": 0, "purifier": purifier}
-        unused = [
-            "weights",
-            "cloner",
-            "verifier",
-            "other_clips_accepted",
-            "similarity",
-            "voice_similarity",
-            "snr",
-            "stoi",
-        ]
-        return {
-            **cell,
-            **dict.fromkeys(unused),
-            "clip": clip,
-            "speaker": clip,
-            "accepted": accepted,
-            "voice_match": 1,
-            "alignment_problem": None,
-        }
-
-    rows = [row("clean", "none", clip, accepted) for clip, accepted in zip("abc", (1, 1, 0), strict=True)]
-    rows += [
-        row("noise", "phonepure", clip, accepted)
-        for clip, accepted in zip("aabbcc", (0, 1, 0, 0, 1, 1), strict=True)
-    ]
-    rows += [row("noise", "none", clip, 0) for clip in "abc"]
-    _, purified, plain = summarise(with_counted(rows))
-    assert [purified[key] for key in ("dsva", "dsva_any_draw", "clips", "clips_left_out", "voice_match")] == [
-        0.25,
-        0.5,
-        2,
-        1,
-        1,
-    ]
-    assert (plain["dsva"], plain["dsva_worst_purifier"]) == (0, 0.25)
+def test_a_folder_of_release_0_1_opens_whole_and_takes_no_new_results(tmp_path, data, capsys):
+    old = shutil.copytree(ROOT / "tests/data/format1", tmp_path / "old")
+    stored = [row for file in (old / "cells").iterdir() for row in json.loads(file.read_text())]
+    assert main(["report", str(old)]) == 0
+    found = table(old / "results.csv")
+    assert set(found[0]) >= set(stored[0])
+    assert sorted(float(row["similarity"]) for row in found) == pytest.approx(
+        sorted(row["similarity"] for row in stored), abs=1e-5
+    )
+    assert len(table(old / "summary.csv")) == 4 * 3
+    assert main(sweep(data, old)) == 2
+    assert "release 0.1" in capsys.readouterr().err
 
 
-def test_names_stay_text_in_a_spreadsheet():
-    assert [csv_field(value) for value in ("=1+1", "@a", "a=b", -1.5)] == ["'=1+1", "'@a", "a=b", "-1.5"]
+def test_a_bound_must_hold_for_the_whole_interval(finished):
+    wanted = {"gradient": "none", "purifier": "none"}
+    (row,) = (r for r in table(finished / "summary.csv") if wanted.items() <= r.items() and r["steps"] != "0")
+    assert_dsva_below(finished, float(row["dsva_high"]) + 0.001, **wanted)
+    with pytest.raises(AssertionError, match="its interval reaches"):
+        assert_dsva_below(finished, float(row["dsva_high"]) - 0.001, **wanted)
+    with pytest.raises(AssertionError, match="no protection has"):
+        assert_dsva_below(finished, 2, eot=99)

@@ -9,7 +9,7 @@ import torch
 from judges import campplus, heard_words
 
 from robust.corpus import load_clips
-from robust.experiments.content import Content
+from robust.experiments.content import content_of
 from robust.strangers import Strangers
 
 
@@ -21,17 +21,19 @@ def clean(speech):
 @pytest.fixture(scope="module")
 def contents(clean, verifier):
     strangers = Strangers(clean, verifier)
-    return [strangers.content(clip, 0, or_demo=False) for clip in clean]
+    return [
+        strangers.content(clip, voice, 0) for clip, voice in zip(clean, strangers.embeddings, strict=True)
+    ]
 
 
 @cache
 def phones_of(content):
-    return Content.of(content).phones
+    return content_of(content).phones
 
 
 def clones_of(cloner, references, contents):
     return [
-        cloner.clone([reference.audio], content.audio, phones_of(content))[0]
+        cloner.convert([reference.audio], content.audio, phones_of(content))[0]
         for reference, content in zip(references, contents, strict=True)
     ]
 

@@ -37,11 +37,17 @@ def test_unreadable_file_is_named(tmp_path, content):
 
 
 @pytest.mark.parametrize(
-    ("name", "rate", "channels"), [("a.wav", 44100, 2), ("b é.FLAC", 22050, 1), ("c.mp3", 48000, 2)]
+    ("name", "rate", "channels", "subtype"),
+    [
+        *(("a.wav", 44100, 2, subtype) for subtype in ("PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE")),
+        ("b é.FLAC", 22050, 1, None),
+        ("c.mp3", 48000, 2, None),
+        ("d.ogg", 32000, 1, None),
+    ],
 )
-def test_other_rates_and_formats_give_the_same_voice(tmp_path, clip, verifier, name, rate, channels):
+def test_other_rates_and_formats_give_the_same_voice(tmp_path, clip, verifier, name, rate, channels, subtype):
     samples = soxr.resample(clip.audio.numpy(), RATE, rate)
-    soundfile.write(tmp_path / name, np.stack(channels * [samples], 1), rate)
+    soundfile.write(tmp_path / name, np.stack(channels * [samples], 1), rate, subtype)
     audio = read_audio(tmp_path / name)
     assert abs(len(audio) - len(clip.audio)) <= 1
     assert verifier.similarity(audio, clip.audio) > 0.98
@@ -52,3 +58,20 @@ def test_saving_loses_nothing(tmp_path):
     write_audio(tmp_path / "a.wav", audio)
     assert torch.equal(read_audio(tmp_path / "a.wav"), audio)
     assert [path.name for path in tmp_path.iterdir()] == ["a.wav"]
+
+
+@pytest.mark.parametrize(("rate", "subtype"), [(RATE, "PCM_U8"), (8000, "PCM_16"), (8000, "ULAW")])
+def test_coarse_files_keep_their_samples(tmp_path, rate, subtype):
+    soundfile.write(tmp_path / "a.wav", soxr.resample(TONE, RATE, rate), rate, subtype)
+    assert np.abs(read_audio(tmp_path / "a.wav").numpy() - TONE)[100:-100].max() < 0.01
+
+
+def test_an_unused_channel_does_not_halve_the_level(tmp_path):
+    soundfile.write(tmp_path / "a.wav", np.stack([0 * TONE, TONE], 1), RATE, "FLOAT")
+    assert np.array_equal(read_audio(tmp_path / "a.wav"), TONE)
+
+
+def test_channels_that_cancel_are_named(tmp_path):
+    soundfile.write(tmp_path / "a.wav", np.stack([-0.9 * TONE, TONE], 1), RATE)
+    with pytest.raises(InputError, match=r"a.wav: its channels cancel"):
+        read_audio(tmp_path / "a.wav")

@@ -16,7 +16,7 @@ def test_pitch_of_a_pulse_train_is_recovered(hz):
 
 def test_clone_has_the_references_voice_and_the_contents_length(cloner, verifier, demo):
     reference, content = demo[0].audio, demo[-1].audio
-    clone = cloner.clone([reference], content)[0]
+    clone = cloner.convert([reference], content)[0]
     assert clone.shape == content.shape
     assert verifier.similarity(clone, reference) > 0.8
     assert verifier.similarity(clone, content) < verifier.threshold
@@ -24,4 +24,4 @@ def test_clone_has_the_references_voice_and_the_contents_length(cloner, verifier
 
 def test_a_reference_without_a_voice_gives_finite_audio(cloner, clip):
     hiss = 0.01 * torch.randn(16000, generator=torch.Generator().manual_seed(0))
-    assert cloner.clone([hiss, 0 * hiss], clip.audio).abs().max() <= 1
+    assert cloner.convert([hiss, 0 * hiss], clip.audio).abs().max() <= 1

@@ -2,8 +2,10 @@ import shutil
 
 import pytest
 
-from robust.corpus import load_clips, speaker_of
+from robust import layouts
+from robust.corpus import load_clips, scan
 from robust.errors import InputError
+from robust.layouts import speaker_of
 
 
 def place(clip, path):
@@ -19,6 +21,9 @@ def place(clip, path):
         ("84-121-0001", "84"),
         ("ann/x/1", "ann"),
         ("ann/2026-01-02", "ann"),
+        ("wav48/p225/p225_001", "p225"),
+        ("VCTK/wav48_silence_trimmed/s5/s5_002_mic1", "s5"),
+        ("ann/p1_2", "ann"),
         ("solo", "solo"),
     ],
 )
@@ -61,3 +66,49 @@ def test_two_inputs_never_share_an_output(tmp_path, clip):
 def test_demo_has_three_speakers_with_words(demo):
     assert len({clip.speaker for clip in demo}) >= 3
     assert all(clip.text for clip in demo)
+
+
+def test_vctk_is_read_from_its_root_or_its_audio_folder(tmp_path, clip):
+    place(clip, tmp_path / "wav48/p225/p225_001_mic1.flac")
+    (tmp_path / "txt/p225").mkdir(parents=True)
+    (tmp_path / "txt/p225/p225_001.txt").write_text("Please call Stella.\n")
+    for root in (tmp_path, tmp_path / "wav48"):
+        assert [(found.speaker, found.text) for found in scan(root)] == [("p225", "Please call Stella.")]
+
+
+def test_transcripts_match_whatever_the_case_and_accent_encoding(tmp_path, clip):
+    place(clip, tmp_path / "Rene\u0301e 1.WAV")
+    (tmp_path / "Ren\u00e9e 1.TXT").write_text("words")
+    assert [(found.name, found.text) for found in scan(tmp_path)] == [("Ren\u00e9e 1", "words")]
+    place(clip, tmp_path / "ren\u00e9e 1.flac")
+    with pytest.raises(InputError, match="share its outputs"):
+        scan(tmp_path)
+
+
+def test_a_listing_that_contradicts_itself_is_named(tmp_path, clip):
+    place(clip, tmp_path / "1-2-3.flac")
+    (tmp_path / "1-2.trans.txt").write_text("1-2-3 YES\n1-2-3 NO\n")
+    with pytest.raises(InputError, match=r"1-2.trans.txt: gives 1-2-3 two"):
+        scan(tmp_path)
+
+
+def test_a_link_back_up_is_not_followed(tmp_path, clip):
+    place(clip, tmp_path / "ann/a.flac")
+    (tmp_path / "ann/all").symlink_to(tmp_path)
+    assert [found.name for found in scan(tmp_path)] == ["ann/a"]
+
+
+def test_too_many_files_are_refused_before_any_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(layouts, "MAX_FILES", 2)
+    for name in "abc":
+        (tmp_path / f"{name}.wav").touch()
+    with pytest.raises(InputError, match="over 2 audio files"):
+        scan(tmp_path)
+
+
+def test_a_clip_that_changes_during_a_run_is_named(tmp_path, demo):
+    place(demo[0], tmp_path / "a.flac")
+    (entry,) = scan(tmp_path)
+    place(demo[1], tmp_path / "a.flac")
+    with pytest.raises(InputError, match=r"a.flac: changed"):
+        entry.load()

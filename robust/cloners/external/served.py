@@ -28,7 +28,7 @@ class ServedCloner(FileCloner):
         self.child.ask("clone", **fields)
 
     def encoder(self) -> Encoder:
-        return ServedEncoder(self.child) if self.child.embeds else super().encoder()
+        return ServedEncoder(self.child, lambda: self.identity()) if self.child.embeds else super().encoder()
 
     @cached_property
     def digest(self) -> str:

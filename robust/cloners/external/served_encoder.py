@@ -1,6 +1,6 @@
 """A speaker encoder that lives in a cloner's process, differentiable through the pipe."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -30,9 +30,12 @@ class Embed(torch.autograd.Function):
 class ServedEncoder(Encoder):
     """It has no parameters, and its copies share the process."""
 
-    def __init__(self, child: Child) -> None:
+    def __init__(self, child: Child, identify: Callable[[], str]) -> None:
         super().__init__()
-        self.name, self.child = child.name, child
+        self.name, self.child, self.identify = child.name, child, identify
+
+    def identity(self) -> str:
+        return self.identify()
 
     def forward(self, rows: Sequence[Tensor]) -> Tensor:
         return torch.stack([Embed.apply(row, self.child) for row in rows])

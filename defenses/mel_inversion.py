@@ -1,0 +1,55 @@
+"""Keeping only a mel spectrum, as WaveGuard (Hussain et al., USENIX Security 2021) and DualPure do."""
+
+import torch
+from torch import Tensor, nn
+
+from robust.audio import RATE
+from robust.defenses.purifier import Purifier
+from robust.noise import Noise
+from robust.spectra import power, stft
+
+ITERATIONS, MOMENTUM = 32, 0.99
+
+
+class MelCodec(nn.Module):
+    """Of magnitudes to the given exponent."""
+
+    filters: Tensor
+    inverse: Tensor
+    window: Tensor
+
+    def __init__(self, size: int, bands: int, exponent: int, low: float = 0, high: float = RATE / 2) -> None:
+        from librosa.filters import mel
+
+        super().__init__()
+        self.size, self.hop, self.exponent = size, size // 4, exponent
+        filters = torch.from_numpy(mel(sr=RATE, n_fft=size, n_mels=bands, fmin=low, fmax=high)).T
+        for name, value in (("filters", filters), ("inverse", filters.pinverse())):
+            self.register_buffer(name, value, persistent=False)
+        self.register_buffer("window", torch.hann_window(size), persistent=False)
+
+    def encode(self, audio: Tensor) -> Tensor:
+        return (power(stft(audio, self.window, self.hop)) + 1e-12) ** (self.exponent / 2) @ self.filters
+
+    def decode(self, mel: Tensor, samples: int) -> Tensor:
+        """Through the pseudo-inverse, with Griffin-Lim's phase."""
+        from torchaudio.functional import griffinlim
+
+        spectrum = (mel @ self.inverse).clamp_min(1e-10).mT
+        framing = self.window, self.size, self.hop, self.size
+        return griffinlim(spectrum, *framing, self.exponent, ITERATIONS, MOMENTUM, samples, rand_init=False)
+
+
+class WaveGuard(Purifier):
+    random = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.codec = MelCodec(1024, 80, 1, 125, 7600)
+
+    @property
+    def bytes_per_sample(self) -> int:
+        return 6000
+
+    def forward(self, audio: Tensor, guidance: Tensor, noise: Noise) -> Tensor:
+        return self.codec.decode(self.codec.encode(audio), audio.shape[1])

@@ -1,0 +1,92 @@
+"""Tables in the terminal, CSV and LaTeX. A user's text stays text in each."""
+
+import csv
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from robust.files import replacing
+
+LATEX_SPECIALS = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"},
+}
+
+
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    lines: list[list[str]]
+    notes: list[str]
+
+    def without_empty_columns(self) -> "Table":
+        kept = [i for i in range(len(self.header)) if any(line[i] != "-" for line in self.lines)]
+        header, *lines = ([line[i] for i in kept] for line in [self.header, *self.lines])
+        return self._replace(header=header, lines=lines)
+
+
+def figure(value: float | None, digits: int = 2) -> str:
+    return "-" if value is None or value == float("inf") else f"{value:.{digits}f}"
+
+
+def printable(text: str) -> str:
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
+
+
+def print_table(table: Table) -> None:
+    from rich import box, console
+    from rich.table import Table as Grid
+    from rich.text import Text
+
+    grid = Grid(
+        title=Text(printable(table.title)),
+        title_justify="left",
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+        collapse_padding=True,
+    )
+    for index, heading in enumerate(table.header):
+        # Headings wrap, and figures never do.
+        width = max(map(len, [*heading.split(), *(line[index] for line in table.lines)]))
+        grid.add_column(Text(printable(heading)), justify="right" if index else "left", width=width)
+    for line in table.lines:
+        grid.add_row(*(Text(printable(field)) for field in line))
+    console.Console(width=10_000).print(grid)
+    print(*map(printable, table.notes), "", sep="\n")
+
+
+def latex(table: Table) -> str:
+    """It needs the booktabs package."""
+
+    def escaped(text: str) -> str:
+        return printable(text).translate(str.maketrans(LATEX_SPECIALS))
+
+    header, *lines = (" & ".join(map(escaped, line)) + r" \\" for line in [table.header, *table.lines])
+    return "\n".join(
+        [
+            r"\begin{table}",
+            r"\centering",
+            rf"\caption{{{escaped(' '.join([f'{table.title}.', *table.notes]))}}}",
+            rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}",
+            *(r"\toprule", header, r"\midrule", *lines, r"\bottomrule"),
+            r"\end{tabular}",
+            "\\end{table}\n",
+        ]
+    )
+
+
+@contextmanager
+def csv_rows(path: Path) -> Iterator[Callable[[Iterable[Sequence[Any]]], None]]:
+    with replacing(path) as scratch, scratch.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        yield lambda rows: writer.writerows(map(csv_field, row) for row in rows)
+
+
+def csv_field(value: object) -> object:
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    # A spreadsheet would run such a file name as a formula.
+    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value

@@ -1,0 +1,201 @@
+"""The models of a run, loaded once in a process, and the work that they do on a group of clips."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from robust.adaptive.protection import Protector
+from robust.adaptive.settings import Settings
+from robust.attacks.descent import with_random_signs
+from robust.catalog import load_cloner, load_encoder
+from robust.corpus import Clip
+from robust.defenses.aligners.sphinx import with_words
+from robust.defenses.catalog import NONE, Purifiers, Spec
+from robust.errors import InputError
+from robust.experiments.cells import NOISE, Cell, Plan, clone_folder
+from robust.experiments.content import content_of
+from robust.experiments.impostor import Attempt, Impostor
+from robust.experiments.options import mfa_options
+from robust.experiments.scoring import Enrolment, Row, score
+from robust.measures import predicted_mos, quality_model, snr, stoi
+from robust.plugins import label_of, source_hash
+from robust.progress import Advance
+from robust.verifier import Verifier
+from robust.weights import fingerprint
+
+# Rough times for a sample, which only pace the progress bar.
+VIEW_COST = {"none": 0, "bpda": 2, "surrogate": 3, "exact": 3.5}
+ATTEMPT_COST = 14
+
+
+class Case(NamedTuple):
+    """A clip, and all that its work needs. Workers read and write no audio files."""
+
+    clean: Clip
+    enrolments: list[Enrolment]
+    content: Clip
+    decoy: Clip | None = None
+    protected: Clip | None = None
+    """If it is protected already."""
+    finished: Attempt | None = None
+    """If it is cloned already."""
+
+
+class Task(NamedTuple):
+    cell: Cell
+    cases: list[Case]
+    purifiers: list[str]
+
+
+class Result(NamedTuple):
+    rows: list[Row]
+    audio: list[tuple[str, Clip]]
+    """Each with the name of its folder."""
+    curves: dict[str, list[float]]
+    """The optimiser's loss and similarity at each step, summed over the clips."""
+
+
+class Lab:
+    def __init__(self, options: Namespace, device: torch.device) -> None:
+        self.options, self.device = options, device
+        self.common = Settings(steps=options.steps, targeted=options.targeted, seed=options.seed)
+        self.purifiers = Purifiers(options.weights, options.aligner, **mfa_options(options))
+        self.verifiers = [Verifier(device, load_encoder(spec, device)) for spec in options.verifier]
+        cloners = [load_cloner(spec, device) for spec in options.cloner]
+        self.impostor = Impostor(self.purifiers, cloners, options.draws, options.seed, device)
+        self.encoders = [load_encoder(spec, device) for spec in options.encoder]
+        self.protector = cache(self.protector_against)
+        for kind, names in (
+            ("cloner", [c.name for c in cloners]),
+            ("verifier", [v.name for v in self.verifiers]),
+        ):
+            if len(set(names)) < len(names):
+                raise InputError(
+                    f"--{kind}: two of {', '.join(names)} would share their rows; run them apart"
+                )
+        if options.mos:
+            quality_model()
+
+    def protector_against(self, purifier: str) -> Protector:
+        return Protector(self.purifiers.load(purifier), self.device, self.options.precision, self.encoders)
+
+    def identity(self, plan: Plan) -> dict[str, str]:
+        """A hash of each model that the plan uses. Loading them finds what is missing before any work."""
+        whole = self.purifiers.phonepure(self.purifiers.weights)
+        parts = {"weights": fingerprint(whole), "aligner": whole.aligner.identity()}
+        parts |= {f"cloner {cloner.name}": cloner.identity() for cloner in self.impostor.cloners}
+        parts |= {f"verifier {each.name}": each.encoder.identity() for each in self.verifiers}
+        for spec in {spec for purifiers in plan.values() for spec in purifiers}:
+            name, found = f"purifier {Spec.parse(spec).label}", fingerprint(self.purifiers.load(spec))
+            if parts.setdefault(name, found) != found:
+                raise InputError(f"{name}: names two sets of weights; rename one folder")
+        for cell in filter(lambda cell: cell.is_optimised, plan):
+            protector, settings = self.protector(cell.against), cell.settings(self.common)
+            protector.objective(settings)
+            parts |= {f"encoder {each.name}": each.identity() for each, _ in protector.attacked(settings)}
+        specs = [*self.options.cloner, *self.options.verifier, *self.options.encoder]
+        specs += [
+            spec for cell, each in plan.items() for spec in (cell.method, *(Spec.parse(p).core for p in each))
+        ]
+        for spec in set(specs):
+            if (found := source_hash(spec) or "") and parts.setdefault(
+                f"code of {label_of(spec)}", found
+            ) != found:
+                raise InputError(f"{spec}: two files give the name {label_of(spec)}; rename one")
+        return parts
+
+    def step_cost(self, cell: Cell) -> float:
+        return 1 + cell.eot * VIEW_COST[cell.gradient]
+
+    def cost(self, cell: Cell, purifiers: Sequence[str], protecting: bool) -> float:
+        """For each sample."""
+        steps = cell.settings(self.common).total_steps if protecting and cell.is_optimised else 0
+        attempts = sum(1 if spec == NONE else self.options.draws for spec in purifiers)
+        return steps * self.step_cost(cell) + ATTEMPT_COST * attempts
+
+    def run(self, task: Task, advance: Advance) -> Result:
+        cell, cases, result = task.cell, task.cases, Result([], [], {})
+        labels = {
+            **cell.columns(),
+            "steps": cell.settings(self.common).step_count if cell.is_optimised else 0,
+        }
+        labels["encoders"] = self.attacked_names(cell)
+        if cases[0].finished:
+            for case in cases:
+                assert case.finished
+                result.rows.extend(self.rows(case, [case.finished], labels))
+            return result
+        protected = self.protected(task, result, lambda samples: advance(samples * self.step_cost(cell)))
+        contents = [content_of(case.content) for case in cases]
+        each_attempts = self.impostor.attempts(protected, contents, task.purifiers)
+        for case, clip, content, attempts in zip(cases, protected, contents, each_attempts, strict=True):
+            decoy = case.decoy.name if case.decoy else None
+            facts = {
+                **self.listening_cost(case.clean.audio, clip.audio),
+                "content": content.name,
+                "decoy": decoy,
+            }
+            result.rows.extend(self.rows(case, attempts, labels | facts))
+            result.audio.append(("protected", clip))
+            result.audio.extend(self.first_draws(attempts, clip, content.text))
+            advance(case.clean.samples * self.cost(cell, task.purifiers, protecting=False))
+        return result
+
+    def attacked_names(self, cell: Cell) -> str | None:
+        if not cell.is_optimised:
+            return None
+        return " ".join(
+            each.name for each, _ in self.protector(cell.against).attacked(cell.settings(self.common))
+        )
+
+    def protected(self, task: Task, result: Result, advance: Advance) -> list[Clip]:
+        cell, cases, _ = task
+        if given := [case.protected for case in cases if case.protected]:
+            # Words come from clean audio: an impostor can listen, so a bad transcript would flatter.
+            pairs = zip(given, cases, strict=True)
+            return [replace(clip, text=clip.text or with_words(case.clean).text) for clip, case in pairs]
+        clips = [with_words(case.clean) for case in cases]
+        if cell.budget and cell.method == NOISE:
+            return [with_random_signs(clip, cell.budget, self.common.seed) for clip in clips]
+        if not cell.is_optimised:
+            return clips
+        decoys = [case.decoy for case in cases if case.decoy]
+        done = list(
+            self.protector(cell.against).each_protected(clips, cell.settings(self.common), decoys, advance)
+        )
+        result.curves["loss"] = torch.tensor([each.losses for each in done]).sum(0).tolist()
+        result.curves["similarity"] = torch.tensor([each.similarities for each in done]).sum(0).tolist()
+        return [each.clip for each in done]
+
+    def listening_cost(self, clean: Tensor, protected: Tensor) -> Row:
+        """SNR and STOI need audio that lines up with the clean clip, which other tools may not give."""
+        aligned = len(clean) == len(protected) and torch.cosine_similarity(clean, protected, 0) > 0.3
+        return {
+            "snr": snr(clean, protected) if aligned else None,
+            "stoi": stoi(clean, protected) if aligned else None,
+            "mos": predicted_mos(protected) if self.options.mos else None,
+        }
+
+    def rows(self, case: Case, attempts: list[Attempt], labels: dict[str, Any]) -> list[Row]:
+        labels = {**labels, "clip": case.clean.name, "speaker": case.clean.speaker}
+        pairs = zip(self.verifiers, case.enrolments, strict=True)
+        return [labels | row for verifier, enrolled in pairs for row in score(attempts, verifier, enrolled)]
+
+    def first_draws(self, attempts: list[Attempt], protected: Clip, words: str) -> list[tuple[str, Clip]]:
+        kept = []
+        for columns, reference, clones in (attempt for attempt in attempts if attempt.columns["draw"] == 0):
+            if columns["purifier"] != NONE and reference is not None:
+                kept.append((columns["purifier"], protected.with_audio(reference.clone())))
+            for cloner, clone in clones.items():
+                kept.append(
+                    (
+                        clone_folder(columns["purifier"], cloner),
+                        Clip(protected.name, clone.clone(), text=words),
+                    )
+                )
+        return kept

@@ -1,0 +1,109 @@
+"""One self-contained HTML page about a run."""
+
+import base64
+import io
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import soundfile
+import torch
+from jinja2 import Environment
+from matplotlib.image import imsave
+from torch import Tensor
+
+from robust.audio import RATE
+from robust.corpus import output_paths
+from robust.experiments.cells import clone_folder
+from robust.experiments.formats import Table
+from robust.experiments.run_folder import RunFolder
+from robust.experiments.summary import Row, full_label, is_clean
+from robust.spectra import power, stft
+
+TEMPLATE = Path(__file__).with_name("report.html.jinja")
+MAX_EXAMPLES, MAX_SECONDS = 10, 8
+
+
+class Player(NamedTuple):
+    title: str
+    words: str
+    similarity: float | None
+    audio: str
+    spectrogram: str
+
+
+class Example(NamedTuple):
+    title: str
+    clip: str
+    players: list[Player]
+
+
+def data_url(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def spectrogram(audio: Tensor) -> bytes:
+    decibels = 10 * (power(stft(audio[None], torch.hann_window(512), 192, "constant"))[0].T + 1e-9).log10()
+    image = io.BytesIO()
+    imsave(image, decibels.numpy(), vmin=-45, vmax=25, cmap="magma", origin="lower", format="jpeg")
+    return image.getvalue()
+
+
+def player(title: str, clip: str, folder: Path, similarity: float | None) -> Iterator[Player]:
+    """Nothing if the audio has been deleted or is empty."""
+    audio_path, text_path = output_paths(clip, folder)
+    if not (audio_path.exists() and text_path.exists()):
+        return
+    audio, flac = (
+        torch.from_numpy(soundfile.read(audio_path, MAX_SECONDS * RATE, dtype="float32")[0]),
+        io.BytesIO(),
+    )
+    if len(audio):
+        soundfile.write(flac, audio.clamp(-1, 1).numpy(), RATE, format="FLAC")
+        urls = data_url("audio/flac", flac.getvalue()), data_url("image/jpeg", spectrogram(audio))
+        yield Player(title, text_path.read_text(encoding="utf-8").strip(), similarity, *urls)
+
+
+def examples(folder: RunFolder, cells: Sequence[Sequence[Row]]) -> Iterator[Example]:
+    """`cells` hold the first draws of one clip each. The last cells are the strongest."""
+    clean = next((rows[0]["cell"] for rows in cells if is_clean(rows[0])), "")
+    for rows in [rows for rows in cells if not is_clean(rows[0])][-MAX_EXAMPLES:]:
+        under = {row["purifier"]: row for row in reversed(rows)}
+        row = under.get(rows[0]["against"]) if rows[0]["eot"] else under.get("phonepure")
+        row = row or rows[-1]
+        audio, clip, purifier = folder.audio(row["cell"]), row["clip"], row["purifier"]
+        players = [
+            *player("Clean", clip, folder.audio(clean) / "protected", None),
+            *player("Protected", clip, audio / "protected", under.get("none", {}).get("voice_similarity")),
+            *player(f"Purified by {purifier}", clip, audio / purifier, row["voice_similarity"]),
+            *player(
+                f"Cloned by {row['cloner']}",
+                clip,
+                audio / clone_folder(purifier, row["cloner"]),
+                row["similarity"],
+            ),
+        ]
+        if players:
+            yield Example(full_label(row), clip, players)
+
+
+def page(
+    name: str,
+    record: dict[str, Any],
+    warnings: Sequence[str],
+    tables: Sequence[Table],
+    plots: dict[str, bytes],
+    shown: Sequence[Example],
+) -> str:
+    settings = {key: value for key, value in record["settings"].items() if not isinstance(value, dict)}
+    template = Environment(autoescape=True, trim_blocks=True).from_string(
+        TEMPLATE.read_text(encoding="utf-8")
+    )
+    return template.render(
+        name=name,
+        settings=settings | record["packages"],
+        warnings=warnings,
+        tables=tables,
+        plots={title: data_url("image/png", image) for title, image in plots.items()},
+        examples=shown,
+    )

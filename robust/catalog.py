@@ -1,0 +1,45 @@
+"""The encoders and cloners, by name."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from robust.cloners.cloner import Cloner
+from robust.cloners.converter import Converter
+from robust.cloners.external.choice import EXTERNAL_CLONERS
+from robust.encoders.campplus import CAMPPlus
+from robust.encoders.ecapa import ECAPA
+from robust.encoders.encoder import Encoder
+from robust.encoders.ge2e import GE2E
+from robust.encoders.stand_in import StandIn
+from robust.plugins import choose, label_of, own_file, plain
+
+
+def load_cloner(spec: str, device: torch.device) -> Cloner:
+    def external(name: str, argument: str | None) -> Cloner:
+        return EXTERNAL_CLONERS[name](argument, device)
+
+    built_in: dict[str, Callable[[str | None], Cloner]] = {
+        "converter": plain("converter", lambda: Converter(device)),
+        **{name: partial(external, name) for name in EXTERNAL_CLONERS},
+    }
+    cloner = choose("cloner", spec, built_in, Cloner)
+    if own_file(spec):
+        cloner.name = label_of(spec)
+    return cloner
+
+
+def load_encoder(spec: str, device: torch.device) -> Encoder:
+    """A cloner's name stands for its own encoder."""
+    built_in: dict[str, Callable[[str | None], Encoder]] = {
+        "ge2e": plain("ge2e", GE2E),
+        "ecapa": ECAPA,
+        "campplus": CAMPPlus,
+        "standin": StandIn.load,
+        **dict.fromkeys(["converter", *EXTERNAL_CLONERS], lambda _: load_cloner(spec, device).encoder()),
+    }
+    encoder = choose("encoder", spec, built_in, Encoder)
+    if own_file(spec):
+        encoder.name = label_of(spec)
+    return encoder.requires_grad_(False).eval().to(device)

@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from robust.adaptive.protection import Protector
+from robust.adaptive.settings import Settings
+from robust.defenses.art import PurifierDefense
+from robust.defenses.catalog import (
+    FROM_PHONEPURE,
+    HANDLINGS,
+    WITH_OWN_WEIGHTS,
+    WITHOUT_WEIGHTS,
+    Purifiers,
+    Spec,
+)
+from robust.defenses.transforms import mp3, mp3_file
+from robust.measures import snr
+from robust.noise import Noise
+
+NAMES = [*FROM_PHONEPURE, *WITH_OWN_WEIGHTS, *WITHOUT_WEIGHTS, *(f"{name}+none" for name in HANDLINGS)]
+
+
+@pytest.fixture(scope="module")
+def load():
+    return Purifiers().load
+
+
+def purified(purifier, clip, seeds=(1,)):
+    return purifier.draws(clip.audio, purifier.guide(clip), Noise(seeds))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_is_an_art_preprocessor_whose_noise_ignores_the_batch(load, clip, name):
+    purifier, x = load(name), clip.audio[None].numpy()
+    first, second = purified(purifier, clip, [1, 2])
+    assert first.shape == clip.audio.shape
+    assert torch.allclose(first, second, atol=1e-4) != purifier.random
+    assert F.cosine_similarity(purified(purifier, clip, [2])[0], second, 0) > 0.99
+    defense = PurifierDefense(purifier, device_type="cpu")
+    defense.enrol(x, [clip.text])
+    assert 0 < np.abs(defense.estimate_gradient(x, x)).sum() < np.inf
+
+
+@pytest.mark.parametrize(
+    ("name", "gradient"),
+    [
+        *(
+            (name, "exact")
+            for name in ("audiopure", "wavepurifier", "dualpure", "waveguard", "lpc", "bandpass")
+        ),
+        ("speakerguard", "bpda"),
+        ("phonepure", "surrogate"),
+    ],
+)
+def test_each_family_can_be_attacked_adaptively(load, clip, verifier, name, gradient):
+    (protected,) = Protector(load(name), "cpu").protect([clip], Settings(gradient=gradient, eot=1, steps=12))
+    before, after = (verifier.similarity(purified(load(name), c)[0], clip.audio) for c in (clip, protected))
+    assert after < before - 0.15
+
+
+@pytest.mark.parametrize("name", ["wavepurifier", "waveguard", "speakerguard", "no-stage1", "no-phonemes"])
+def test_clean_speech_keeps_its_voice(load, clip, verifier, name):
+    assert verifier.similarity(purified(load(name), clip)[0], clip.audio) > 0.85
+
+
+@pytest.mark.parametrize(
+    ("name", "kept", "removed"),
+    [("lowpass", 1000, 6000), ("resample", 1000, 6000), ("bandpass", 1000, 100), ("mean", 200, 5333)],
+)
+def test_filters_keep_and_remove_their_bands(load, clip, name, kept, removed):
+    def gain(hertz):
+        tone = clip.with_audio(0.1 * torch.sin(2 * torch.pi * hertz * torch.arange(16000) / 16000))
+        return purified(load(name), tone).norm() / tone.audio.norm()
+
+    assert gain(kept) > 0.95
+    assert gain(removed) < 0.02
+
+
+@pytest.mark.parametrize(("kilobits", "least_snr"), [(16, 8), (64, 18)])
+def test_mp3_has_its_bit_rate_and_lines_up(clip, kilobits, least_snr):
+    audio = clip.audio.repeat(5)
+    assert len(mp3_file(audio, kilobits).read()) * 8 / len(audio) * 16 == pytest.approx(kilobits, rel=0.03)
+    assert snr(audio, mp3(audio[None], kilobits)[0]) > least_snr
+
+
+def test_step_counts_leave_the_shared_purifier_alone(load):
+    longer, usual = load("phonepure@5,2"), load("phonepure")
+    assert (longer.stage1.steps, longer.stage2.sampler.steps) == (5, 2)
+    assert (usual.stage1.steps, usual.stage2.sampler.steps) == (3, 3)
+    assert longer.stage1.network is usual.stage1.network
+
+
+@pytest.mark.parametrize("text", ["none", "mp3+phonepure=a/b@5,2", "stage1@4", "phonepure@,2", "c++/a.py:B"])
+def test_a_name_survives_parsing(text):
+    assert str(Spec.parse(text)) == text

@@ -1,0 +1,95 @@
+import shutil
+
+import pytest
+from runs import ROOT, table
+
+from robust.__main__ import main
+from robust.audio import read_audio, write_audio
+from robust.corpus import scan
+from robust.errors import InputError
+from robust.experiments.matching import given_protections
+
+
+def benchmark(data, out, *more):
+    quick = ["--per-speaker", "1", "--draws", "1", "--workers", "1", "--data", str(data), "--out", str(out)]
+    assert main(["benchmark", *quick, *more]) == 0
+    return table(out / "summary.csv")
+
+
+def own(kind, name):
+    return f"{ROOT}/examples/own_{kind}.py:{name}"
+
+
+def test_the_grid_is_whole_and_stands_beside_the_papers_figures(data, tmp_path, capsys):
+    grid = ["--purifier", "waveguard", "audiopure", "--cloner", "converter", own("cloner", "Equaliser")]
+    summary = benchmark(data, tmp_path, *grid, "--verifier", "ge2e", "standin", "--calibrate", "--steps", "2")
+    protections = {row["method"] for row in summary} - {"clean", "noise"}
+    assert protections == {"antifake", "attackvc", "voiceguard"}
+    assert len(summary) == 6 * 3 * 2 * 2
+    assert len({(row["verifier"], row["threshold"]) for row in summary} - {("ge2e", "0.697")}) == 2
+    (line, *_) = (line for line in capsys.readouterr().out.splitlines() if line.split()[:1] == ["audiopure"])
+    assert [field for field in line.split() if "[" in field] == ["[0.78]", "[0.71]", "[0.45]"]
+    assert (tmp_path / "distortion.pdf").exists()
+
+
+def test_a_users_own_protection_adapts_to_their_purifier_and_encoder(data, tmp_path):
+    parts = ["--method", own("protection", "HINGE"), "--purifier", own("purifier", "NoisyGate")]
+    parts += [word for option in ("--encoder", "--verifier") for word in (option, own("encoder", "Timbre"))]
+    summary = benchmark(data, tmp_path, *parts, "--gradient", "exact", "--eot", "1")
+    found = {
+        (r["method"], r["gradient"]): float(r["voice_similarity"])
+        for r in summary
+        if r["purifier"] == "NoisyGate"
+    }
+    assert {row["verifier"] for row in summary} == {"Timbre"}
+    assert found["HINGE", "exact"] < min(found["noise", "none"], found["HINGE", "none"])
+
+
+def test_step_counts_and_budgets_are_axes(data, tmp_path):
+    axes = ["--stage1-steps", "1", "5", "--snr", "20", "--masking", "-15", "--mos"]
+    summary = benchmark(
+        data, tmp_path, "--method", "adaptive", "--steps", "8", "--purifier", "phonepure", *axes
+    )
+    clean = {row["stage1_steps"]: row for row in summary if row["method"] == "clean"}
+    assert float(clean["1"]["voice_similarity"]) > float(clean["5"]["voice_similarity"])
+    assert all(19.99 < float(row["snr"]) < 21 for row in summary if row["snr_budget"])
+    assert all(float(row["mos"]) < float(clean["1"]["mos"]) for row in summary if row["method"] != "clean")
+    assert (tmp_path / "dsva_vs_stage1_steps.png").exists()
+
+
+def test_evaluate_scores_another_tools_audio_as_the_sweep_does(finished, data, tmp_path):
+    cell = "adaptive_exact_eot1_eps0.01"
+    given = ["--clean", str(data), "--protected", str(finished / "audio" / cell / "protected")]
+    assert main(["evaluate", *given, "--draws", "2", "--out", str(tmp_path)]) == 0
+    ours = [float(row["similarity"]) for row in table(finished / "results.csv") if row["cell"] == cell]
+    theirs = [
+        float(row["similarity"]) for row in table(tmp_path / "results.csv") if row["method"] == "protected"
+    ]
+    assert theirs == pytest.approx(ours, abs=1e-3)
+
+
+def test_trimmed_audio_gets_no_snr(data, tmp_path):
+    write_audio(tmp_path / "theirs/bo/a.wav", read_audio(data / "bo/a.flac")[3000:])
+    given = ["--clean", str(data), "--protected", str(tmp_path / "theirs"), "--purifier", "none"]
+    assert main(["evaluate", *given, "--out", str(tmp_path / "run")]) == 0
+    assert [(row["snr"], row["dsva"]) for row in table(tmp_path / "run/summary.csv")] == [
+        ("inf", "1"),
+        ("", "1"),
+    ]
+
+
+def test_a_file_without_its_clean_clip_is_named(data, tmp_path):
+    shutil.copy(data / "bo/a.flac", tmp_path / "stray.flac")
+    with pytest.raises(InputError, match=r"stray.flac: matches no clean clip"):
+        given_protections(tmp_path, scan(data))
+
+
+def test_the_authors_finished_clones_give_their_counts(speech, tmp_path, capsys):
+    given = ["--clean", str(speech / "test"), "--clones", str(speech / "published")]
+    assert main(["evaluate", *given, "--out", str(tmp_path)]) == 0
+    lines = map(str.split, capsys.readouterr().out.splitlines())
+    counts = {line[1]: tuple(map(int, line[2].split("/"))) for line in lines if line[:1] == ["All"]}
+    assert (counts["clean"], counts["protected"]) == ((11, 12), (0, 32))
+    # One clone in each of these lies within 0.002 of the threshold.
+    assert counts["audiopure"] == pytest.approx((19, 32), abs=1)
+    assert counts["phonepure"] == pytest.approx((28, 32), abs=1)

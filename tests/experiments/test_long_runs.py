@@ -1,0 +1,86 @@
+"""However a run is broken off or spread out, it gives the bytes of an unbroken one in one process."""
+
+import errno
+import json
+import shutil
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from runs import contents, sweep
+from scipy.io import wavfile
+
+from robust.__main__ import main
+from robust.experiments.findings import read_findings
+
+
+def started(arguments):
+    return subprocess.Popen([sys.executable, "-m", "robust", *arguments], stderr=subprocess.PIPE, text=True)
+
+
+def wait_for_a_result(process, out):
+    while not any(out.glob("cells/*/[!.]*.json")):
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.02)
+
+
+def test_a_killed_run_leaves_no_workers_and_resumes(finished, data, tmp_path):
+    process = started(sweep(data, tmp_path, "--workers", "2"))
+    wait_for_a_result(process, tmp_path)
+    workers = psutil.Process(process.pid).children()
+    process.kill()
+    process.communicate(timeout=60)  # the workers hold its pipe until they exit
+    assert len(workers) >= 2
+    assert not (tmp_path / "summary.csv").exists()
+    (tmp_path / ".123.partial.csv").touch()
+    assert main(sweep(data, tmp_path, "--workers", "1")) == 0
+    assert contents(tmp_path) == contents(finished)
+    assert not list(tmp_path.rglob("*.partial*"))
+
+
+def test_a_full_disk_is_named_and_the_run_resumes(finished, run, data, monkeypatch, capsys):
+    for kind in ("cells", "audio"):
+        shutil.rmtree(run / kind / "adaptive_bpda_eot1_eps0.01")
+
+    def half_written(path, rate, samples):
+        path.write_bytes(b"RIFF")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(wavfile, "write", half_written)
+        assert main(sweep(data, run)) == 1
+    assert f"No space left on device: '{run}/audio/adaptive_bpda" in capsys.readouterr().err
+    assert main(sweep(data, run)) == 0
+    assert contents(run) == contents(finished)
+
+
+def test_a_condition_that_lacks_clips_is_never_reported(run):
+    (file,) = (run / "cells" / "adaptive_bpda_eot1_eps0.01").iterdir()
+    part = json.loads(file.read_text())
+    file.write_text(json.dumps({**part, "rows": [row for row in part["rows"] if row["clip"] == "bo/a"]}))
+    findings = read_findings(run)
+    assert {row["gradient"] for row in findings.summary} == {"none", "exact"}
+    assert "adaptive_bpda_eot1_eps0.01: unfinished" in findings.warnings[0]
+
+
+def test_ray_outlives_a_worker(finished, data, tmp_path):
+    pytest.importorskip("ray")
+    process = started(sweep(data, tmp_path, "--ray"))
+    wait_for_a_result(process, tmp_path)
+    busy = []
+    while not busy:
+        assert process.poll() is None
+        busy = [child for child in psutil.Process(process.pid).children(recursive=True) if is_working(child)]
+    busy[0].kill()
+    errors = process.communicate()[1]
+    assert process.returncode == 0, errors
+    assert contents(tmp_path) == contents(finished)
+
+
+def is_working(process):
+    try:
+        return process.cmdline()[:1] == ["ray::work"]
+    except psutil.Error:
+        return False

@@ -1,0 +1,86 @@
+"""`protect` on recordings as people make them."""
+
+import json
+
+import numpy as np
+import pytest
+import soundfile
+import soxr
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from robust.__main__ import main
+from robust.adaptive.recordings import DEFAULT_SNR, fades, spans
+from robust.audio import RATE, resampled
+from robust.corpus import Clip
+from robust.noise import Noise
+
+
+def protect(folder, samples, rate, *options):
+    """The samples as stored, as protected, and the record of it."""
+    soundfile.write(folder / "in.wav", samples, rate, "PCM_24")
+    assert main(["protect", str(folder / "in.wav"), "--out", str(folder / "out"), *options]) == 0
+    (clean, _), (protected, saved_rate) = (soundfile.read(folder / name) for name in ("in.wav", "out/in.wav"))
+    assert (saved_rate, protected.shape) == (rate, clean.shape)
+    return clean, protected, json.loads((folder / "out/in.json").read_text())
+
+
+def decibels(clean, protected):
+    return 10 * np.log10(np.square(clean).sum() / np.square(protected - clean).sum())
+
+
+def at_16_khz(samples, rate):
+    return resampled(torch.from_numpy(samples).float().contiguous(), rate, RATE)
+
+
+@given(st.integers(RATE, 700 * RATE))
+def test_segments_blend_into_one_another(samples):
+    total = torch.zeros(samples)
+    for span in spans(samples):
+        total[span] += fades(span, samples)
+        assert RATE <= span.stop - span.start < 7 * RATE
+    assert torch.allclose(total, torch.tensor(1.0))
+
+
+def test_any_excerpt_of_a_quiet_stereo_recording_is_protected(tmp_path, demo, verifier, purifier, capsys):
+    speech = soxr.resample(torch.cat([demo[1].audio, demo[2].audio]).numpy(), RATE, 44100)
+    clean, protected, record = protect(tmp_path, np.stack([0.4 * speech, 0.3 * speech], 1), 44100)
+    assert DEFAULT_SNR <= decibels(clean, protected) < DEFAULT_SNR + 1
+    assert record["snr"] == pytest.approx(decibels(clean, protected), abs=0.01)
+    assert record["measured"]["accepted"] == 0
+    assert f"{record['snr']:.1f}" in capsys.readouterr().out
+    clean, protected = (at_16_khz(samples[:, 0], 44100) for samples in (clean, protected))
+    for start in range(777, len(clean) - 5 * RATE, 15000):
+        original, excerpt = clean[start : start + 5 * RATE], protected[start : start + 5 * RATE]
+        for gain in (1, 2.5):
+            phones = purifier.guide(Clip("excerpt", original))
+            heard = [gain * excerpt, *purifier.draws(gain * excerpt, phones, Noise([start]))]
+            assert (verifier.embed(heard) @ verifier.embed([gain * original])[0]).max() < 0.66
+
+
+@pytest.mark.parametrize("rate", [8000, 48000])
+def test_eps_holds_in_the_saved_file_and_still_protects(tmp_path, clip, verifier, rate):
+    speech = soxr.resample(clip.audio.numpy(), RATE, rate)
+    quick = ["--eps", "0.004", "--gradient", "none", "--steps", "20"]
+    clean, protected, _ = protect(tmp_path, np.stack([speech, 0 * speech], 1), rate, *quick)
+    assert 0.0039 < np.abs(protected - clean).max() <= 0.004
+    assert not protected[:, 1].any()
+    assert verifier.similarity(*(at_16_khz(samples[:, 0], rate) for samples in (clean, protected))) < 0.55
+
+
+def test_two_voices_on_two_channels_are_each_protected_and_silence_stays(tmp_path, demo, verifier):
+    voices = np.pad(np.stack([demo[0].audio[:45000], demo[4].audio[:45000]], 1), [(0, 6 * RATE), (0, 0)])
+    clean, protected, _ = protect(
+        tmp_path, voices, RATE, "--snr", "22", "--gradient", "none", "--steps", "15"
+    )
+    assert decibels(clean, protected) >= 22
+    assert not protected[-3 * RATE :].any()
+    for pair in zip(clean.T, protected.T, strict=True):
+        assert verifier.similarity(*(at_16_khz(channel, RATE) for channel in pair)) < 0.55
+
+
+def test_a_recording_past_the_limit_is_refused(tmp_path, capsys):
+    soundfile.write(tmp_path / "long.wav", np.zeros(1801 * 1000), 1000)
+    assert main(["protect", str(tmp_path / "long.wav"), "--out", str(tmp_path / "out")]) == 2
+    assert "long.wav: too long" in capsys.readouterr().err

@@ -1,0 +1,52 @@
+import shutil
+
+import pytest
+from runs import AWKWARD, table
+
+from robust.experiments.formats import Table, csv_field, latex, print_table
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+
+
+def test_the_report_works_alone_in_a_browser(finished, tmp_path):
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not shutil.which("chromium"):
+        pytest.skip("needs chromium on the PATH")
+    alone, requests, errors = shutil.copy(finished / "report.html", tmp_path), [], []
+    with playwright.sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET).new_page()
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("console", lambda message: errors.append(message.text))
+        page.goto(f"file://{alone}")
+        players = page.locator("audio").all()
+        assert len(players) == 4 * 4
+        for player in players:
+            assert player.evaluate("audio => audio.play().then(() => (audio.pause(), audio.duration))") > 2
+        assert all(image.evaluate("image => image.naturalWidth") > 100 for image in page.locator("img").all())
+        assert page.locator("img").count() == 3 + 16
+        assert AWKWARD in page.locator("h3").first.inner_text()
+        assert page.locator("figure p").first.inner_text().endswith("<i>")
+        assert "has not converged" in page.locator("#warnings").inner_text()
+        assert page.locator("tbody").first.locator("tr").count() == 5
+    assert [url for url in requests if not url.startswith("data:")] == [f"file://{alone}"]
+    assert errors == []
+
+
+def test_tables_are_saved_as_csv_and_latex(finished):
+    (tex,), (saved,) = (list(finished.glob(f"tables/*.{suffix}")) for suffix in ("tex", "csv"))
+    dsva = [float(row["dsva"]) for row in table(finished / "summary.csv") if row["purifier"] == "none"]
+    assert [float(row["dSVA: no purifier"]) for row in table(saved)] == pytest.approx(dsva, abs=0.005)
+    assert r"(95\% interval)" in tex.read_text()
+
+
+def test_names_stay_text_in_a_spreadsheet():
+    assert [csv_field(value) for value in ("=1+1", "@a", "a=b", -1.5)] == ["'=1+1", "'@a", "a=b", "-1.5"]
+
+
+def test_names_stay_text_in_latex_and_the_terminal(capsys):
+    awkward = Table("T", ["a", "b"], [["[red]\\input{x}", "5% & $_#\x1b"]], [])
+    assert r"{[}red{]}\textbackslash{}input\{x\} & 5\% \& \$\_\#  \\" in latex(awkward)
+    print_table(awkward)
+    printed = capsys.readouterr().out
+    assert "[red]\\input{x}" in printed
+    assert "\x1b" not in printed
