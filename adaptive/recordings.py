@@ -1,8 +1,9 @@
 """Protecting a recording of any length, rate and channels, in overlapping segments."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import pairwise
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -16,31 +17,22 @@ from robust.audio import RATE, SILENT_LEVEL, resampled
 from robust.batching import batches
 from robust.corpus import Clip
 from robust.defenses.aligners.sphinx import with_words
-from robust.progress import Advance
+from robust.progress import Advance, ignore
 from robust.recordings import Recording, Track
 
 SEGMENT = 4 * RATE  # so that any five seconds hold most of one
 FADE = RATE // 20
 AT_ONCE = 60 * RATE
 BLOCK = 1 << 20
-DEFAULT_SNR = 20.0
+DEFAULT_SNRS = (20.0, 17.0, 14.0)
+HELD = 0.52  # a clone of an excerpt comes up to 0.15 nearer than the optimiser sees
 USUAL_LEVEL = 0.055  # of the speech that the published budgets were set on
 UPSAMPLING_ROUNDS = 8
-
-Decoy = Callable[[Clip], Clip]
 
 
 class Outcome(NamedTuple):
     words: str
     snr: float
-    decoys: list[str]
-
-
-def following_the_level(settings: Settings) -> Settings:
-    """Our method's budget when none is given. The others keep theirs, at the usual level of speech."""
-    if settings.given_budgets or settings.method != "adaptive":
-        return settings
-    return replace(settings, snr=DEFAULT_SNR)
 
 
 def spans(samples: int) -> list[slice]:
@@ -63,24 +55,23 @@ def fades(span: slice, samples: int) -> Tensor:
 class RecordingProtector(NamedTuple):
     protector: Protector
     settings: Settings
-    decoy: Decoy | None
 
-    def protect(self, recording: Recording, tracks: list[Track], whole: Clip, advance: Advance) -> Outcome:
+    def protect(
+        self, recording: Recording, tracks: list[Track], whole: Clip, aim: Clip | None, advance: Advance
+    ) -> Outcome:
         """Change the channels in place. `whole` names them, and `advance` gets each step's samples."""
-        words, decoys, noise = [], [], 0.0
+        words, noise = [], 0.0
         signal = energy(recording.channels.split(BLOCK))
         budget = next(iter(self.settings.given_budgets), None)
         for index, track in enumerate(tracks):
             clip = replace(whole, name=f"{whole.name} {index}" if index else whole.name, audio=track.audio)
-            aim = self.decoy(clip.with_audio(loudest_minute(clip.audio))) if self.decoy else None
             change = torch.zeros_like(track.audio)
             for span, said, added in self.segments(clip, track, recording.rate, aim, advance):
                 change[span] += added * fades(span, len(change))
                 words.append(said)
             noise += add(change, track, recording, budget)
-            decoys += [aim.name] if aim else []
         snr = float(10 * torch.tensor(signal / noise).log10())
-        return Outcome(whole.text or " ".join(words), snr, decoys)
+        return Outcome(whole.text or " ".join(words), snr)
 
     def segments(
         self, clip: Clip, track: Track, rate: int, aim: Clip | None, advance: Advance
@@ -89,9 +80,12 @@ class RecordingProtector(NamedTuple):
         places, settings = spans(clip.samples), self.settings
         if settings.eps:
             settings = replace(settings, eps=settings.eps / float(track.gains.abs().max()))
+        # With no budget, our method searches for one, and the others keep theirs at the usual level.
+        searching = not settings.given_budgets and settings.method == "adaptive"
+        attempts = [replace(settings, snr=snr) for snr in DEFAULT_SNRS] if searching else [settings]
         audible = [span for span in places if clip.audio[span].std() >= SILENT_LEVEL]
         for group in batches(audible, lambda span: span.stop - span.start, AT_ONCE):
-            gains = [1 if settings.given_budgets else to_usual_level(clip.audio[span]) for span in group]
+            gains = [1 if attempts[0].given_budgets else to_usual_level(clip.audio[span]) for span in group]
             parts = [
                 replace(clip, name=f"{clip.name} at {span.start}", text=None) if len(places) > 1 else clip
                 for span in group
@@ -100,15 +94,27 @@ class RecordingProtector(NamedTuple):
                 with_words(part.with_audio((gain * clip.audio[span]).clamp(-1, 1)))
                 for part, span, gain in zip(parts, group, gains, strict=True)
             ]
-            done = self.protector.each_protected(
-                parts, settings, [aim] * len(parts) if aim else None, advance, rate
+            protected = self.until_held(parts, attempts, aim, advance, rate)
+            for span, gain, part in zip(group, gains, parts, strict=True):
+                yield span, part.text or "", (protected[part] - part.audio) / gain
+
+    def until_held(
+        self, parts: list[Clip], attempts: list[Settings], aim: Clip | None, advance: Advance, rate: int
+    ) -> dict[Clip, Tensor]:
+        """Parts that still sound like their owner go on to the next attempt."""
+        protected = {}
+        for index, settings in enumerate(attempts):
+            aims = [aim] * len(parts) if aim else None
+            done = list(
+                self.protector.each_protected(parts, settings, aims, ignore if index else advance, rate)
             )
-            for span, gain, part, protected in zip(group, gains, parts, done, strict=True):
-                yield span, part.text or "", (protected.clip.audio - part.audio) / gain
-
-
-def loudest_minute(audio: Tensor) -> Tensor:
-    return max(audio.tensor_split(-(-len(audio) // AT_ONCE)), key=lambda part: float(part.norm()))
+            protected |= {part: each.clip.audio for part, each in zip(parts, done, strict=True)}
+            parts = [
+                part for part, each in zip(parts, done, strict=True) if fmean(each.similarities[-5:]) > HELD
+            ]
+            if not parts:
+                break
+        return protected
 
 
 def to_usual_level(audio: Tensor) -> float:

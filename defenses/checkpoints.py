@@ -12,7 +12,7 @@ from robust.defenses.stage1 import WaveformDiffusion
 from robust.defenses.stage2 import SpectrogramDiffusion
 
 COMPACT = Path(__file__).parent / "weights" / "compact"
-COMPACT_KEPT_STEPS = 3  # its default sampler whole, and no more memory for a longer one
+COMPACT_KEPT_STEPS = 4  # its default sampler whole, and no more memory for a longer one
 PAPER_STAGE1: dict[str, Any] = {"size": "paper", "network": {}, "steps": 3}
 PAPER_STAGE2: dict[str, Any] = {
     "size": "paper",

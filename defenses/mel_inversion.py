@@ -6,9 +6,9 @@ from torch import Tensor, nn
 from robust.audio import RATE
 from robust.defenses.purifier import Purifier
 from robust.noise import Noise
-from robust.spectra import power, stft
+from robust.spectra import istft, power, stft
 
-ITERATIONS, MOMENTUM = 32, 0.99
+ITERATIONS, MOMENTUM = 31, 0.99  # and one more for the gradient
 
 
 class MelCodec(nn.Module):
@@ -32,12 +32,19 @@ class MelCodec(nn.Module):
         return (power(stft(audio, self.window, self.hop)) + 1e-12) ** (self.exponent / 2) @ self.filters
 
     def decode(self, mel: Tensor, samples: int) -> Tensor:
-        """Through the pseudo-inverse, with Griffin-Lim's phase."""
+        """Through the pseudo-inverse. Griffin-Lim is chaotic, so gradients take its phase as fixed."""
         from torchaudio.functional import griffinlim
 
-        spectrum = (mel @ self.inverse).clamp_min(1e-10).mT
+        magnitude = (mel @ self.inverse).clamp_min(1e-10) ** (1 / self.exponent)
         framing = self.window, self.size, self.hop, self.size
-        return griffinlim(spectrum, *framing, self.exponent, ITERATIONS, MOMENTUM, samples, rand_init=False)
+        guess = griffinlim(magnitude.detach().mT, *framing, 1, ITERATIONS, MOMENTUM, samples, rand_init=False)
+        planes = stft(guess, self.window, self.hop)
+        return istft(
+            planes * (magnitude * (power(planes) + 1e-20).rsqrt()).unsqueeze(1),
+            self.window,
+            self.hop,
+            samples,
+        )
 
 
 class WaveGuard(Purifier):

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from robust.corpus import Entry, demo_entries, scan
+from robust.defenses.catalog import NONE
 from robust.encoders.ge2e import GE2E
 from robust.errors import InputError
 from robust.experiments.cells import Cell, Plan
@@ -74,7 +75,7 @@ class Cases:
 
     def __init__(self, lab: Lab, corpus: list[Entry], clips: list[Entry], plan: Plan, given: Given) -> None:
         options, judge = lab.options, Verifier(lab.device)
-        self.corpus, self.clips, self.given, self.plan, self.common = corpus, clips, given, plan, lab.common
+        self.corpus, self.clips, self.given, self.common = corpus, clips, given, lab.common
         log.info(
             "Clips: %d of %d, from %d speakers", len(clips), len(corpus), len({c.speaker for c in clips})
         )
@@ -115,7 +116,7 @@ class Cases:
             audio, clone = (part.load() if part else None for part in self.given[cell][clip.name])
             if clone:
                 unknown = dict.fromkeys(["weights", "stage1_steps", "stage2_steps", "alignment_problem"])
-                columns = {"purifier": self.plan[cell][0], **unknown, "draw": 0}
+                columns = {"purifier": NONE, **unknown, "draw": 0}
                 return case._replace(
                     finished=Attempt(columns, audio.audio if audio else None, {FINISHED: clone.audio})
                 )

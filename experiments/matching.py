@@ -58,5 +58,5 @@ def given_clones(folder: Path, protected: Path | None, clean: Sequence[Entry]) -
     for condition, clips in cloned.items():
         cell = Cell("/".join(condition) or "protected")
         given[cell] = {name: Made(references[condition].get(name), file) for name, file in clips.items()}
-        plan[cell] = [condition[-1] if condition else NONE]
+        plan[cell] = [NONE]
     return given, plan

@@ -7,14 +7,15 @@ from pathlib import Path
 import torch
 
 from robust.adaptive.protection import Protector
-from robust.adaptive.recordings import Decoy, RecordingProtector, following_the_level, loudest_minute
+from robust.adaptive.recordings import RecordingProtector
 from robust.adaptive.settings import Settings
-from robust.corpus import Clip, demo_clips, scan
+from robust.audio import RATE
+from robust.corpus import Clip, Entry, demo_clips, scan
 from robust.defenses.catalog import Purifiers
 from robust.errors import InputError
 from robust.experiments.audit import Auditor
 from robust.experiments.formats import Table, figure, print_table
-from robust.experiments.options import mfa_options
+from robust.experiments.options import BUDGETS, mfa_options
 from robust.experiments.outputs import Outputs
 from robust.layouts import Transcripts, named_files, speaker_of
 from robust.progress import progress_bar
@@ -23,30 +24,28 @@ from robust.strangers import Strangers
 from robust.verifier import Verifier
 
 
-def decoy_chooser(files: dict[str, Path], pool: Path | None, verifier: Verifier) -> Decoy:
-    """From the pool, or from the inputs and the demo speech."""
+def voice_in(name: str, path: Path) -> Clip:
+    """The loudest minute of its first track."""
+    audio = Recording(path).tracks()[0].audio
+    minute = max(audio.tensor_split(-(-len(audio) // (60 * RATE))), key=lambda part: float(part.norm()))
+    return Clip(name, minute, speaker_of(name), path=path)
+
+
+def choose_decoys(files: dict[str, Path], pool: Path | None, verifier: Verifier) -> dict[str, Clip | Entry]:
+    """From the pool, or from the inputs and the demo speech. An input comes without its audio."""
+    inputs = [Clip(name, torch.empty(0), speaker_of(name), path=path) for name, path in files.items()]
+    voices = verifier.embed(voice_in(name, path).audio for name, path in files.items())
     if pool:
-        strangers = Strangers(scan(pool), verifier)
-        return lambda clip: strangers.decoy(clip, verifier.embed([clip.audio])[0]).load()
-    demo = demo_clips()
-
-    def voice(name: str) -> Clip:
-        return Clip(name, loudest_minute(Recording(files[name]).tracks()[0].audio), speaker_of(name))
-
-    embeddings = verifier.embed(clip.audio for clips in (map(voice, files), demo) for clip in clips)
-    known = Strangers(
-        [*(Clip(name, torch.empty(0), speaker_of(name)) for name in files), *demo], verifier, embeddings
-    )
-
-    def choose(clip: Clip) -> Clip:
-        found = known.decoy(clip, verifier.embed([clip.audio])[0])
-        return found if found.samples else voice(found.name)
-
-    return choose
+        return dict(zip(files, map(Strangers(scan(pool), verifier).decoy, inputs, voices), strict=True))
+    demo = Strangers(demo_clips(), verifier)
+    known = Strangers([*inputs, *demo.pool], verifier, torch.cat([voices, demo.embeddings]))
+    return dict(zip(files, map(known.decoy, inputs, voices), strict=True))
 
 
 def protect(options: Namespace) -> None:
-    settings = following_the_level(Settings(**{name: getattr(options, name) for name in asdict(Settings())}))
+    # The default budget leaves room to spare, and one of the user's may not.
+    options.eot = options.eot or (4 if any(getattr(options, kind) is not None for kind in BUDGETS) else 1)
+    settings = Settings(**{name: getattr(options, name) for name in asdict(Settings())})
     if options.decoys and not settings.needs_decoy:
         raise InputError(f"--decoys {options.decoys}: this protection aims at no decoy; add --targeted")
     files, transcripts = named_files(options.source), Transcripts()
@@ -61,7 +60,7 @@ def protect(options: Namespace) -> None:
     protector = Protector(
         purifiers.load(options.purifier), options.device, options.precision, options.encoder
     )
-    decoy = decoy_chooser(files, options.decoys, protector.verifier) if settings.needs_decoy else None
+    decoys = choose_decoys(files, options.decoys, protector.verifier) if settings.needs_decoy else {}
     auditor = Auditor(purifiers, options.purifier, protector.verifier, settings.seed)
     weights, lines = purifiers.weights_of(options.purifier), []
     facts = asdict(replace(settings, steps=settings.step_count, targeted=settings.needs_decoy))
@@ -74,8 +73,11 @@ def protect(options: Namespace) -> None:
                 Clip(name, torch.empty(0), speaker_of(name), texts[name], path),
             )
             tracks = recording.tracks()
-            words, snr, decoys = RecordingProtector(protector, settings, decoy).protect(
-                recording, tracks, whole, lambda done: advance(done / settings.total_steps)
+            aim = decoys[name].load() if decoys else None
+            if aim and not aim.samples:
+                aim = voice_in(aim.name, files[aim.name])
+            words, snr = RecordingProtector(protector, settings).protect(
+                recording, tracks, whole, aim, lambda done: advance(done / settings.total_steps)
             )
             audit = auditor.audit(
                 [(whole.with_audio(track.audio), recording.heard(track)) for track in tracks]
@@ -85,7 +87,7 @@ def protect(options: Namespace) -> None:
                 saved,
                 recording.rate,
                 **facts,
-                decoy=" ".join(decoys) or None,
+                decoy=aim.name if aim else None,
                 snr=snr,
                 measured=audit._asdict(),
             )

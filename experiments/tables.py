@@ -170,9 +170,8 @@ def finished_table(rows: Sequence[Row]) -> Table:
         ]
 
     body = [line(row["method"], [row]) for row in rows]
-    body += [
-        line(f"All {name}", group) for (name,), group in grouped(rows, ["purifier"]).items() if len(group) > 1
-    ]
+    endings = grouped(({**row, "ending": row["method"].rpartition("/")[2]} for row in rows), ["ending"])
+    body += [line(f"All {name}", group) for (name,), group in endings.items() if len(group) > 1]
     header = ["Condition", "Accepted", rows[0]["measure"], "Input's similarity"]
     return Table(
         "Finished clones", header, body, [*notes(rows), "Every clone counts."]

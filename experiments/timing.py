@@ -9,21 +9,20 @@ from statistics import median
 
 import torch
 import torch.nn.functional as F
-from rich import box
-from rich.console import Console
-from rich.table import Table
 from torch import Tensor
 
 from robust.adaptive.protection import Protector
 from robust.adaptive.settings import Settings
 from robust.attacks.descent import with_random_signs
 from robust.audio import RATE
-from robust.corpus import Clip, demo_clips
-from robust.defenses.aligners.sphinx import Sphinx
+from robust.corpus import Clip, demo_clips, load_clips
+from robust.defenses.aligners.sphinx import Sphinx, with_words
 from robust.defenses.checkpoints import PAPER_STAGE1, PAPER_STAGE2, build_stage1, build_stage2
 from robust.defenses.phonepure import PhonePuRe
 from robust.devices import fast_dtype
 from robust.experiments.baseline import published_gradient
+from robust.experiments.formats import Table, print_table
+from robust.experiments.strength import race_to_strength
 
 Step = Callable[[int], Tensor]
 
@@ -79,10 +78,14 @@ def print_timings(options: Namespace) -> None:
     protector = Protector(purifier, options.device)
     device = protector.device
     purifier.to(device)
+    if options.strength:
+        clips = list(map(with_words, load_clips(options.strength)))
+        for eot in options.eot:
+            print_table(race_to_strength(protector, clips, eot, options.seed, options.weights))
+        return
     headings = ["Clip (s)", "EOT", "Published loop (ms)", "Our BPDA (ms)", "Speed-up", "Gradient cosine"]
-    table = Table(
-        *headings, "Our exact (ms)", "Exact / BPDA", "BPDA ms per second and draw", box=box.SIMPLE_HEAD
-    )
+    headings += ["Our exact (ms)", "Exact / BPDA", "BPDA ms per second and draw"]
+    table = Table("A gradient step", headings, [], [])
     for seconds, eot in product(options.seconds, options.eot):
         steps = contenders(purifier, protector, seconds, eot, options.seed)
         if options.no_baseline:
@@ -98,10 +101,10 @@ def print_timings(options: Namespace) -> None:
             )
             cosine = f"{agreement:.3f}"
         ratios = f"{exact / bpda:.2f}", f"{bpda / seconds / eot:.1f}"
-        table.add_row(
-            f"{seconds:g}", str(eot), published, f"{bpda:.0f}", speed_up, cosine, f"{exact:.0f}", *ratios
+        table.lines.append(
+            [f"{seconds:g}", str(eot), published, f"{bpda:.0f}", speed_up, cosine, f"{exact:.0f}", *ratios]
         )
-    Console(width=112).print(table)
+    print_table(table)
     hardware = f"{torch.get_num_threads()} CPU threads"
     if device.type == "cuda":
         gigabytes = torch.cuda.max_memory_allocated(device) / 1e9

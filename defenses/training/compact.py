@@ -12,6 +12,7 @@ from robust.augment import excerpt, pick_clips, recolour, uniform
 from robust.corpus import Clip
 from robust.defenses.checkpoints import build_stage1, build_stage2, stage_files
 from robust.defenses.phones import Phone, phones_at
+from robust.defenses.sde import AncestralSampler
 from robust.defenses.stage1 import WaveformDiffusion
 from robust.defenses.stage2 import SpectrogramDiffusion
 from robust.defenses.training.losses import denoising_loss, purification_loss
@@ -25,9 +26,10 @@ STAGE1: dict[str, Any] = {
 }
 STAGE2: dict[str, Any] = {
     "network": {"channels": 32, "local_blocks": 2, "width": 288, "dilations": [1, 2, 4, 8, 1, 2]},
-    "sampler": {"steps": 3, "end_time": 0.3},
+    "sampler": {"steps": 4, "end_time": 0.5},
 }
-STAGE1_STEPS, JOINT_STEPS = 3000, 10000
+TRAINING_SAMPLER = AncestralSampler(steps=3, end_time=0.3)
+STAGE1_STEPS, JOINT_STEPS = 3000, 9000
 BATCH = 12
 SAMPLES = 32768
 UNGUIDED_SHARE = 0.05
@@ -63,7 +65,7 @@ def train_together(
     device: torch.device,
 ) -> None:
     (stage1, stage2), both = stages, nn.ModuleList(stages).requires_grad_().to(device)
-    frames = stage2.spectrogram.frames(SAMPLES)
+    frames, stage2.sampler = stage2.spectrogram.frames(SAMPLES), TRAINING_SAMPLER
 
     def example(clip: Clip) -> tuple[Tensor, Tensor]:
         speech, (start, end) = excerpt(clip.audio, SAMPLES)

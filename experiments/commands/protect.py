@@ -9,7 +9,9 @@ def add_options(parser: ArgumentParser) -> None:
     shared.add_files(parser)
     parser.add_argument("--method", default="adaptive", help=f"{shared.METHOD_HELP} (default: adaptive)")
     parser.add_argument("--gradient", default="exact", help=f"{shared.GRADIENT_HELP} (default: exact)")
-    parser.add_argument("--eot", type=shared.count, default=1, help="draws in each step (default: 1)")
+    parser.add_argument(
+        "--eot", type=shared.count, help="draws in each step (default: 4 with a budget, else 1)"
+    )
     budgets = parser.add_argument_group(
         "budget", "One of these. With none, it follows the recording's level."
     )

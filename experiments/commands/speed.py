@@ -1,6 +1,7 @@
 """Time a gradient step beside the published method's loop."""
 
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 from robust.experiments.options import add_runtime, count
 
@@ -24,6 +25,12 @@ def add_options(parser: ArgumentParser) -> None:
         help="time a shorter or longer sampler",
     )
     parser.add_argument("--no-baseline", action="store_true", help="time only our steps")
+    parser.add_argument(
+        "--strength",
+        type=Path,
+        metavar="CLIPS",
+        help="instead, time how soon we protect these as well as the paper's recipe",
+    )
     add_runtime(parser)
 
 

@@ -37,7 +37,7 @@ class CAMPPlus(Encoder):
         )
         try:
             self.network(torch.zeros(1, 80, 4))
-        except (KeyError, RuntimeError) as error:
+        except (AttributeError, RuntimeError) as error:
             raise InputError(f"campplus={source}: does not hold CAM++'s weights") from error
 
     def forward(self, rows: Sequence[Tensor]) -> Tensor:

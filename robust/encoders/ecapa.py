@@ -1,5 +1,6 @@
 """SpeechBrain's ECAPA-TDNN, the verifier of xSVA."""
 
+import sys
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -22,6 +23,10 @@ class ECAPA(Encoder):
         with needs_extra("ecapa"):
             from speechbrain.lobes.features import Fbank
             from speechbrain.lobes.models.ECAPA_TDNN import ECAPA_TDNN
+            from speechbrain.utils.importutils import LazyModule
+        # Its placeholders for optional packages raise when anything looks through sys.modules.
+        for name in [name for name, module in sys.modules.items() if issubclass(type(module), LazyModule)]:
+            del sys.modules[name]
 
         state = checkpoint(self.name, source, REPOSITORY, ["embedding_model.ckpt"])
         try:

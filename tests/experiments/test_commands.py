@@ -2,11 +2,13 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 from robust.__main__ import main
+from robust.attacks.methods import METHODS
 from robust.audio import read_audio, write_audio
 from robust.cloners.converter import Converter
 from robust.defenses.catalog import load_purifier
@@ -138,3 +140,12 @@ def test_speed_compares_equal_gradients(capsys):
 def test_help_does_not_wait_for_torch():
     code = "import sys, robust.__main__; assert not {'torch', 'art', 'matplotlib'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_race_to_strength_ends_when_ours_is_as_strong(capsys, monkeypatch):
+    monkeypatch.setitem(METHODS, "attackvc", replace(METHODS["attackvc"], steps=10))
+    assert main(["speed", "--strength", "in", "--eot", "1"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    theirs, *_, ours = ([float(field) for field in line.split()[-2:]] for line in lines if " steps " in line)
+    assert ours[0] <= theirs[0] < 0.95
+    assert ours[1] <= theirs[1]

@@ -43,13 +43,13 @@ def test_protected_speech_is_restored(similarities, speech, clean):
     clips = load_clips(speech / "test-protected")
     found = similarities("test-protected", zip(clips, clean.values(), strict=True))
     assert found["given"] == pytest.approx(0.52, abs=0.015)
-    assert found["both"] >= 0.72
+    assert found["both"] >= 0.80
     assert found["both"] >= found["stage 1"] + 0.03
     assert found["both"] > found["shuffled phones"]
 
 
 def test_clean_speech_is_kept(similarities, clean):
-    assert similarities("test", zip(clean.values(), clean.values(), strict=True))["both"] >= 0.90
+    assert similarities("test", zip(clean.values(), clean.values(), strict=True))["both"] >= 0.94
 
 
 def test_the_authors_diffvc_inputs_are_restored(similarities, speech, clean):
@@ -57,4 +57,4 @@ def test_the_authors_diffvc_inputs_are_restored(similarities, speech, clean):
     for path in sorted(speech.glob("published/diffvc/*/*/protected.flac")):
         (clip,), original = load_clips(path), clean[path.parent.name]
         pairs.append((original.with_audio(clip.audio), original))
-    assert similarities("published/diffvc", pairs)["both"] > 0.776  # the authors' own stage 1
+    assert similarities("published/diffvc", pairs)["both"] >= 0.825  # the authors reach .899

@@ -34,6 +34,7 @@ def speechbrain(tmp_path_factory):
     torch.manual_seed(0)
     folder, parts = tmp_path_factory.mktemp("ecapa"), load_hyperpyyaml(HYPERPARAMETERS)
     torch.save(parts["embedding_model"].state_dict(), folder / "embedding_model.ckpt")
+    load_encoder(f"ecapa={folder}", CPU)  # which also clears SpeechBrain's placeholders out of sys.modules
     modules = {**parts["modules"], "mean_var_norm_emb": torch.nn.Identity()}
     return speaker.SpeakerRecognition(modules, parts, run_opts={"device": "cpu"}), folder
 

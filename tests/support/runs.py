@@ -20,4 +20,4 @@ def sweep(data, out, *more):
 def contents(folder):
     """What must not depend on how a run was carried out."""
     files = [*folder.glob("*.csv"), *folder.glob("audio/**/[!.]*.*")]
-    return {file.relative_to(folder): file.read_bytes() for file in files}
+    return {file.relative_to(folder): file.read_bytes() for file in files if file.is_file()}
