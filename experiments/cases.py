@@ -16,8 +16,9 @@ from robust.encoders.ge2e import GE2E
 from robust.errors import InputError
 from robust.experiments.cells import Cell, Plan
 from robust.experiments.impostor import Attempt
-from robust.experiments.lab import Case, Lab
+from robust.experiments.lab import Lab
 from robust.experiments.scoring import Enrolment
+from robust.experiments.tasks import Case
 from robust.strangers import Strangers
 from robust.verifier import Verifier, equal_error
 

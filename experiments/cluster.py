@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from robust.errors import InputError, RobustVoiceError, needs_extra
-from robust.experiments.lab import Result, Task
+from robust.experiments.tasks import Result, Task
 from robust.experiments.workers import Setup, gathered, work
 
 RETRIES = 5

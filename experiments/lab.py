@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,49 +15,21 @@ from robust.attacks.descent import with_random_signs
 from robust.catalog import load_cloner, load_encoder
 from robust.corpus import Clip
 from robust.defenses.aligners.sphinx import with_words
-from robust.defenses.catalog import NONE, Purifiers, Spec
+from robust.defenses.catalog import NONE, Purifiers
 from robust.errors import InputError
-from robust.experiments.cells import NOISE, Cell, Plan, clone_folder
+from robust.experiments.cells import NOISE, Cell, clone_folder
 from robust.experiments.content import content_of
 from robust.experiments.impostor import Attempt, Impostor
 from robust.experiments.options import mfa_options
-from robust.experiments.scoring import Enrolment, Row, score
+from robust.experiments.scoring import Row, score
+from robust.experiments.tasks import Case, Result, Task
 from robust.measures import predicted_mos, quality_model, snr, stoi
-from robust.plugins import label_of, source_hash
 from robust.progress import Advance
 from robust.verifier import Verifier
-from robust.weights import fingerprint
 
 # Rough times for a sample, which only pace the progress bar.
 VIEW_COST = {"none": 0, "bpda": 2, "surrogate": 3, "exact": 3.5}
 ATTEMPT_COST = 14
-
-
-class Case(NamedTuple):
-    """A clip, and all that its work needs. Workers read and write no audio files."""
-
-    clean: Clip
-    enrolments: list[Enrolment]
-    content: Clip
-    decoy: Clip | None = None
-    protected: Clip | None = None
-    """If it is protected already."""
-    finished: Attempt | None = None
-    """If it is cloned already."""
-
-
-class Task(NamedTuple):
-    cell: Cell
-    cases: list[Case]
-    purifiers: list[str]
-
-
-class Result(NamedTuple):
-    rows: list[Row]
-    audio: list[tuple[str, Clip]]
-    """Each with the name of its folder."""
-    curves: dict[str, list[float]]
-    """The optimiser's loss and similarity at each step, summed over the clips."""
 
 
 class Lab:
@@ -83,31 +55,6 @@ class Lab:
 
     def protector_against(self, purifier: str) -> Protector:
         return Protector(self.purifiers.load(purifier), self.device, self.options.precision, self.encoders)
-
-    def identity(self, plan: Plan) -> dict[str, str]:
-        """A hash of each model that the plan uses. Loading them finds what is missing before any work."""
-        whole = self.purifiers.phonepure(self.purifiers.weights)
-        parts = {"weights": fingerprint(whole), "aligner": whole.aligner.identity()}
-        parts |= {f"cloner {cloner.name}": cloner.identity() for cloner in self.impostor.cloners}
-        parts |= {f"verifier {each.name}": each.encoder.identity() for each in self.verifiers}
-        for spec in {spec for purifiers in plan.values() for spec in purifiers}:
-            name, found = f"purifier {Spec.parse(spec).label}", fingerprint(self.purifiers.load(spec))
-            if parts.setdefault(name, found) != found:
-                raise InputError(f"{name}: names two sets of weights; rename one folder")
-        for cell in filter(lambda cell: cell.is_optimised, plan):
-            protector, settings = self.protector(cell.against), cell.settings(self.common)
-            protector.objective(settings)
-            parts |= {f"encoder {each.name}": each.identity() for each, _ in protector.attacked(settings)}
-        specs = [*self.options.cloner, *self.options.verifier, *self.options.encoder]
-        specs += [
-            spec for cell, each in plan.items() for spec in (cell.method, *(Spec.parse(p).core for p in each))
-        ]
-        for spec in set(specs):
-            if (found := source_hash(spec) or "") and parts.setdefault(
-                f"code of {label_of(spec)}", found
-            ) != found:
-                raise InputError(f"{spec}: two files give the name {label_of(spec)}; rename one")
-        return parts
 
     def step_cost(self, cell: Cell) -> float:
         return 1 + cell.eot * VIEW_COST[cell.gradient]

@@ -68,10 +68,8 @@ def protect(options: Namespace) -> None:
     facts |= {"purifier": options.purifier, "weights": weights, "precision": options.precision}
     with progress_bar("Protecting", sum(samples.values())) as advance:
         for name, path in files.items():
-            recording, whole = (
-                Recording(path),
-                Clip(name, torch.empty(0), speaker_of(name), texts[name], path),
-            )
+            recording = Recording(path)
+            whole = Clip(name, torch.empty(0), speaker_of(name), texts[name], path)
             tracks = recording.tracks()
             aim = decoys[name].load() if decoys else None
             if aim and not aim.samples:

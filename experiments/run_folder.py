@@ -4,17 +4,14 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from robust.corpus import save_clip
 from robust.errors import InputError
+from robust.experiments.scoring import Row
+from robust.experiments.tasks import Result
 from robust.files import write_text
 from robust.noise import seed_for
-
-if TYPE_CHECKING:
-    from robust.experiments.lab import Result
-
-Row = dict[str, Any]
 
 
 class StoredCell(NamedTuple):
@@ -32,7 +29,7 @@ class RunFolder:
     def audio(self, cell: str) -> Path:
         return self.path / "audio" / cell
 
-    def save(self, result: "Result", clips_in_cell: int) -> None:
+    def save(self, result: Result, clips_in_cell: int) -> None:
         """The rows go last, so a task that has them has its audio too."""
         cell, keys = result.rows[0]["cell"], sorted({(row["clip"], row["purifier"]) for row in result.rows})
         for folder, clip in result.audio:

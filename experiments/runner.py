@@ -19,9 +19,11 @@ from robust.experiments.cells import Cell, Plan
 from robust.experiments.cluster import Cluster, connected
 from robust.experiments.findings import Findings
 from robust.experiments.folders import check_outside, claimed
-from robust.experiments.lab import Lab, Result, Task
+from robust.experiments.identity import identity
+from robust.experiments.lab import Lab
 from robust.experiments.publish import publish
 from robust.experiments.run_folder import RunFolder
+from robust.experiments.tasks import Result, Task
 from robust.experiments.workers import Setup, in_processes, limited_threads, usable_cores
 from robust.noise import seed_for
 from robust.plugins import label_of
@@ -48,7 +50,7 @@ def run(options: Namespace, corpus: list[Entry], clips: list[Entry], plan: Plan,
     with connected(options.ray, options.device) if options.ray else nullcontext() as cluster:
         device = cluster.device if cluster else str(choose_device(options.device))
         lab = Lab(options, torch.device("cpu" if cluster else device))
-        models, threads = lab.identity(plan), 1 if device == "cpu" and is_light(lab) else None
+        models, threads = identity(lab, plan), 1 if device == "cpu" and is_light(lab) else None
         with limited_threads(threads):
             cases = Cases(lab, corpus, clips, plan, given)
         settings = {
@@ -57,7 +59,7 @@ def run(options: Namespace, corpus: list[Entry], clips: list[Entry], plan: Plan,
                 name: list(map(label_of, getattr(options, name)))
                 for name in ("cloner", "verifier", "encoder")
             },
-            "device": device.partition(":")[0],
+            "device": torch.device(device).type,
             **cases.hashes(),
         }
         out = options.out or default_folder(settings, models)
@@ -96,10 +98,8 @@ class Runner(NamedTuple):
                 self.folder.save(result, len(self.cases.clips_of(task.cell)))
 
     def jobs(self, cell: Cell, purifiers: Sequence[str]) -> Iterator[Job]:
-        done, limit = (
-            self.folder.finished(cell.name),
-            GROUP_SECONDS[self.setup.device.partition(":")[0]] * RATE,
-        )
+        done = self.folder.finished(cell.name)
+        limit = GROUP_SECONDS[torch.device(self.setup.device).type] * RATE
         for group in batches(self.cases.clips_of(cell), lambda clip: clip.samples, limit):
             if missing := [spec for spec in purifiers if Spec.parse(spec).label not in done[group[0].name]]:
                 saved = bool(done[group[0].name]) and all(self.saved(cell, clip).exists() for clip in group)

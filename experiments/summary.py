@@ -9,9 +9,9 @@ import numpy as np
 
 from robust.attacks.budget import Budget
 from robust.experiments.cells import BUDGET_COLUMNS, CLEAN, NOISE
+from robust.experiments.scoring import Row
 from robust.measures import speaker_interval
 
-Row = dict[str, Any]
 JUDGES = ("cloner", "verifier")
 PROTECTION = ("cell", "method", "gradient", "eot", *BUDGET_COLUMNS.values(), "against", "steps", "encoders")
 CONDITION = (*PROTECTION, "purifier", "stage1_steps", "stage2_steps", "weights", *JUDGES, "threshold")

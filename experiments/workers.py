@@ -22,7 +22,9 @@ import torch
 from robust.devices import free_memory
 from robust.errors import InputError, RobustVoiceError
 from robust.experiments.cells import Plan
-from robust.experiments.lab import Lab, Result, Task
+from robust.experiments.identity import identity
+from robust.experiments.lab import Lab
+from robust.experiments.tasks import Result, Task
 from robust.progress import Advance, ignore, log_to_console
 
 WORKER_BYTES = 3_000_000_000
@@ -59,7 +61,7 @@ def lab_of(packed_setup: bytes) -> Lab:
         os.chdir(setup.folder)
     lab = Lab(setup.options, torch.device(setup.device))
     if differing := [
-        name for name, found in lab.identity(setup.plan).items() if found != setup.identity[name]
+        name for name, found in identity(lab, setup.plan).items() if found != setup.identity.get(name)
     ]:
         raise InputError(f"a worker has other {', '.join(differing)}; give every machine the same files")
     return lab

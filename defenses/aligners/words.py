@@ -18,7 +18,12 @@ def words_of(text: str) -> list[str]:
     from num2words import num2words
 
     text = re.sub(r"(?<=\d),(?=\d{3})", "", text.replace("’", "'"))
-    text = re.sub(r"\d{1,15}", lambda digits: f" {num2words(int(digits[0]))} ", text)
+    text = re.sub(r"(?<=\d)\.(?=\d)", " point ", text).replace("%", " percent ").replace("&", " and ")
+    text = re.sub(
+        r"(?i)(\d{1,15})(st\b|nd\b|rd\b|th\b)?",
+        lambda number: f" {num2words(int(number[1]), ordinal=bool(number[2]))} ",
+        text,
+    )
     plain = "".join(c for c in unicodedata.normalize("NFKD", text.casefold()) if not unicodedata.combining(c))
     return re.findall(r"[a-z]+(?:'[a-z]+)*", plain)
 

@@ -14,6 +14,7 @@ from robust.defenses.phones import LABELS, UNKNOWN, Phone, phones_at
         ("HE WASN'T", "he wasn't"),
         ("“He wasn’t,” ill-disposed!", "he wasn't ill disposed"),
         ("Zoë had 21 cafés", "zoe had twenty one cafes"),
+        ("the 2nd, 3.5% & 4 thumbs", "the second three point five percent and four thumbs"),
         ("1,000", "one thousand"),
     ],
 )
