@@ -3,8 +3,12 @@
 import pytest
 import torch
 
+from robust.adaptive.protection import Protector
 from robust.adaptive.settings import Settings
+from robust.defenses.catalog import Purifiers
+from robust.encoders.campplus import CAMPPlus
 from robust.noise import Noise
+from robust.verifier import Verifier
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +25,9 @@ def strength(protector, purifier, verifier, demo):
             scores = verifier.embed([protected.audio, *draws]) @ verifier.embed([clean.audio])[0]
             plain.append(scores[0])
             purified.append(scores[1:].mean())
-        return float(torch.stack(plain).mean()), float(torch.stack(purified).mean())
+        found = float(torch.stack(plain).mean()), float(torch.stack(purified).mean())
+        print(settings, found)
+        return found
 
     return measure
 
@@ -37,6 +43,32 @@ def test_adaptive_protection_survives(strength, gradient, bound):
     plain, purified = strength(gradient=gradient, eot=4, steps=20)
     assert plain < 0.38
     assert purified < bound
+
+
+@pytest.mark.parametrize(("budget", "bound"), [({"eps": 0.005}, 0.70), ({"snr": 20}, 0.5)])
+def test_protection_survives_at_half_the_budget(strength, budget, bound):
+    plain, purified = strength(eot=1, **budget)
+    assert plain < 0.5
+    assert purified < bound
+
+
+def test_it_survives_handling_and_a_noisier_purifier(protector, verifier, clip):
+    protected = protector.protect([clip], Settings(eot=1, snr=20))
+    names = ("stage1", "mp3+phonepure", "shift+phonepure", "louder+phonepure", "phonepure@4")
+    heard = [next(purifier.purify(protected)).audio for purifier in map(Purifiers().load, names)]
+    print(verifier.embed(heard) @ verifier.embed([clip.audio])[0])
+    assert (verifier.embed(heard) @ verifier.embed([clip.audio])[0]).max() < 0.6
+
+
+def test_attacking_the_stand_in_carries_over_to_an_unseen_verifier(purifier, clip, campplus_folder):
+    judge, found = Verifier("cpu", CAMPPlus(campplus_folder)), []
+    for encoders in (["ge2e"], ["ge2e", "standin"]):
+        (protected,) = Protector(purifier, "cpu", encoders=encoders).protect(
+            [clip], Settings(gradient="none", snr=20)
+        )
+        found.append(judge.similarity(protected.audio, clip.audio))
+    print(found)
+    assert found[1] < found[0] - 0.03
 
 
 def test_more_draws_protect_better(strength):
