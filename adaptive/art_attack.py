@@ -33,14 +33,22 @@ class PreprocessorChain(Purifier):
         return self
 
     def forward(self, audio: Tensor, guidance: Tensor, noise: Noise) -> Tensor:
+        return self.stages(audio, guidance, noise)[-1]
+
+    def stages(self, audio: Tensor, guidance: Tensor, noise: Noise) -> list[Tensor]:
+        """Those of the last step."""
+        stages = [audio]
         for step in self.steps:
+            audio = stages[-1]
             if isinstance(step, PurifierDefense):
                 # Every row is a draw of one clip.
-                audio = step.for_gradients(audio, step.guidance_for(audio[0]).expand(len(audio), -1), noise)
+                stages = step.for_gradients.stages(
+                    audio, step.guidance_for(audio[0]).expand(len(audio), -1), noise
+                )
                 noise = Noise([seed_for(seed) for seed in noise.seeds])
             else:
-                audio = step.forward(audio.contiguous(), None)[0]
-        return audio
+                stages = [step.forward(audio.contiguous(), None)[0]]
+        return stages
 
 
 class AdaptiveProtection(EvasionAttack):

@@ -12,7 +12,7 @@ from torch import Tensor
 from robust.attacks.descent import Measured
 from robust.attacks.method import Method
 from robust.batching import batches, shrinking
-from robust.defenses.purifier import Purifier
+from robust.defenses.purifier import Purifier, repeated
 from robust.encoders.encoder import Encoder
 from robust.encoders.ge2e import GE2E
 from robust.encoders.silence import EarlierSilences, trim_silences
@@ -82,17 +82,19 @@ class ExpectedLoss:
 
     def heard(
         self, batch: list[View], subjects: Sequence[Subject], audio: list[Tensor], step: int
-    ) -> list[Tensor]:
-        """A clip's draws share a purifier call."""
-        rows: list[Tensor] = []
+    ) -> list[Sequence[Tensor]]:
+        """For each view, its audio at each stage that counts. A clip's draws share a purifier call."""
+        heard: list[Sequence[Tensor]] = []
         for (clip, unpurified), group in groupby(batch, lambda view: (view.clip, view.draw is None)):
             if unpurified:
-                rows.append(audio[clip])
+                heard.append([audio[clip]])
                 continue
             draws = [view.draw for view in group if view.draw is not None]
             noise = Noise.for_optimising(self.seed, subjects[clip].name, step, draws)
-            rows += self.purifier.draws(audio[clip], subjects[clip].guidance, noise).unbind()
-        return rows
+            given = repeated(audio[clip], subjects[clip].guidance, noise)
+            stages = self.purifier.stages(*given) if self.method.early_weight else [self.purifier(*given)]
+            heard += zip(*(stage.unbind() for stage in stages), strict=True)
+        return heard
 
     def embedded(self, encoder: Encoder, rows: list[Tensor]) -> Sequence[Tensor]:
         """For each row, the vectors that the loss is summed over."""
@@ -101,28 +103,34 @@ class ExpectedLoss:
         windows = encoder.each_window(rows, self.earlier_silences or trim_silences)
         return windows if self.method.windowed else [row.mean(0, keepdim=True) for row in windows]
 
+    def row_losses(self, rows: list[Tensor], owners: list[Subject], index: int) -> tuple[Tensor, Tensor]:
+        """By one encoder: each row's loss, and its similarity to its owner."""
+        vectors, voices = self.embedded(self.encoders[index], rows), [owner.owner[index] for owner in owners]
+        of_vector = [owner for owner, row in zip(owners, vectors, strict=True) for _ in range(len(row))]
+        decoys = [owner.decoy[index] for owner in of_vector if owner.decoy]
+        each = self.method.loss(
+            torch.cat(list(vectors)),
+            torch.stack([owner.owner[index] for owner in of_vector]),
+            torch.stack(decoys) if decoys else None,
+        )
+        sums = torch.stack([row.sum() for row in each.split([len(row) for row in vectors])])
+        similarities = F.cosine_similarity(torch.stack([row.mean(0) for row in vectors]), torch.stack(voices))
+        return self.method.encoder_weights.get(self.encoders[index].name, 1) * sums, similarities
+
     def batch_losses(
         self, batch: list[View], subjects: Sequence[Subject], audio: list[Tensor], step: int
     ) -> tuple[Tensor, Tensor]:
-        """Each view's weighted loss, and its similarity to the owner by the first encoder."""
-        rows, owners = self.heard(batch, subjects, audio, step), [subjects[view.clip] for view in batch]
-        losses, similarities = [], []
-        for index, encoder in enumerate(self.encoders):
-            vectors = self.embedded(encoder, rows)
-            of_vector = [owner for owner, row in zip(owners, vectors, strict=True) for _ in range(len(row))]
-            decoys = [owner.decoy[index] for owner in of_vector if owner.decoy]
-            each = self.method.loss(
-                torch.cat(list(vectors)),
-                torch.stack([owner.owner[index] for owner in of_vector]),
-                torch.stack(decoys) if decoys else None,
-            )
-            sums = torch.stack([row.sum() for row in each.split([len(row) for row in vectors])])
-            losses.append(self.method.encoder_weights.get(encoder.name, 1) * sums)
-            means = torch.stack([row.detach().mean(0) for row in vectors])
-            similarities.append(
-                F.cosine_similarity(means, torch.stack([owner.owner[index] for owner in owners]))
-            )
-        total = torch.stack(losses).sum(0)
-        return total * torch.tensor([view.weight for view in batch]).to(
-            total, non_blocking=True
-        ), similarities[0]
+        """Each view's weighted loss, and by the first encoder the highest similarity of its stages."""
+        heard = self.heard(batch, subjects, audio, step)
+        rows, counts = [row for stages in heard for row in stages], list(map(len, heard))
+        owners = [
+            subjects[view.clip] for view, count in zip(batch, counts, strict=True) for _ in range(count)
+        ]
+        losses, similarities = zip(
+            *(self.row_losses(rows, owners, i) for i in range(len(self.encoders))), strict=True
+        )
+        weighted = [
+            view.weight * (stages[-1] + self.method.early_weight * stages[:-1].sum())
+            for view, stages in zip(batch, torch.stack(losses).sum(0).split(counts), strict=True)
+        ]
+        return torch.stack(weighted), torch.stack([stages.amax() for stages in similarities[0].split(counts)])

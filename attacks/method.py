@@ -23,6 +23,8 @@ class Method:
     targeted: bool = False
     unpurified_weight: float = 0
     """When adapting, the weight of the loss on unpurified audio, beside 1 for purified."""
+    early_weight: float = 0
+    """With exact gradients, the weight of the loss on what each earlier stage of the purifier gives."""
     encoders: tuple[str, ...] = ("ge2e",)
     encoder_weights: Mapping[str, float] = field(default_factory=dict)
     """By the encoder's name. Any other counts 1."""

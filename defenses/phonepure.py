@@ -69,4 +69,8 @@ class PhonePuRe(Purifier):
         return found
 
     def forward(self, audio: Tensor, guidance: Tensor, noise: Noise) -> Tensor:
-        return self.stage2(self.stage1(audio, guidance, noise), guidance, noise)
+        return self.stages(audio, guidance, noise)[-1]
+
+    def stages(self, audio: Tensor, guidance: Tensor, noise: Noise) -> list[Tensor]:
+        first = self.stage1(audio, guidance, noise)
+        return [first, self.stage2(first, guidance, noise)]

@@ -43,10 +43,13 @@ class Purifier(nn.Module, ABC):
     def forward(self, audio: Tensor, guidance: Tensor, noise: Noise) -> Tensor:
         """Purify (batch, samples), with a row of guidance for each."""
 
+    def stages(self, audio: Tensor, guidance: Tensor, noise: Noise) -> list[Tensor]:
+        """What an impostor has at each point where they could stop. The last is `forward`'s."""
+        return [self(audio, guidance, noise)]
+
     def draws(self, audio: Tensor, guidance: Tensor, noise: Noise) -> Tensor:
         """Purify one clip once for each of the noise's seeds."""
-        count = len(noise.seeds)
-        return self(audio.expand(count, -1), guidance.to(audio.device).expand(count, *guidance.shape), noise)
+        return self(*repeated(audio, guidance, noise))
 
     @torch.no_grad()
     def purify(self, clips: Sequence[Clip], seed: int = 0) -> Iterator[Clip]:
@@ -58,6 +61,11 @@ class Purifier(nn.Module, ABC):
             yield clip.with_audio(
                 self.draws(audio, guidance, Noise.for_scoring(seed, clip.name, [0]))[0].cpu()
             )
+
+
+def repeated(audio: Tensor, guidance: Tensor, noise: Noise) -> tuple[Tensor, Tensor, Noise]:
+    count = len(noise.seeds)
+    return audio.expand(count, -1), guidance.to(audio.device).expand(count, *guidance.shape), noise
 
 
 def with_gradient_of(value: Tensor, stand_in: Tensor) -> Tensor:

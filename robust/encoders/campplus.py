@@ -1,4 +1,4 @@
-"""3D-Speaker's CAM++ (Wang et al., Interspeech 2023), which reads that project's checkpoints."""
+"""3D-Speaker's CAM++, which reads that project's checkpoints."""
 
 from collections.abc import Sequence
 

@@ -35,15 +35,13 @@ def test_gradient_is_the_mean_of_each_draws_loss_gradient(float32_protector, dem
     for subject, row, found in zip(subjects, audio, measured.gradients, strict=True):
         leaf = row.clone().requires_grad_()
         noises = [Noise.for_optimising(7, subject.name, 2, [draw]) for draw in range(3)]
-        views = [objective.purifier.draws(leaf, subject.guidance, noise)[0] for noise in noises]
-        *purified, plain = (
-            sum(
-                method.encoder_weights.get(encoder.name, 1) * method.loss(encoder([view]), owner, None)
-                for encoder, owner in zip(objective.encoders, subject.owner, strict=True)
-            )
-            for view in [*views, leaf]
-        )
-        (sum(purified) / 3 + method.unpurified_weight * plain).backward()
+        views = [(method.unpurified_weight, leaf)]
+        for noise in noises:
+            first = protector.purifier.stage1.draws(leaf, subject.guidance, noise)
+            whole = protector.purifier.draws(leaf, subject.guidance, noise)
+            views += [(method.early_weight / 3, first[0]), (1 / 3, whole[0])]
+        (encoder,), (owner,) = objective.encoders, subject.owner
+        sum(weight * method.loss(encoder([view]), owner, None) for weight, view in views).backward()
         assert relative_error(found, leaf.grad) < 0.01
 
 

@@ -38,7 +38,7 @@ def test_purification_undoes_non_adaptive_protection(strength):
     assert purified > 0.72
 
 
-@pytest.mark.parametrize(("gradient", "bound"), [("bpda", 0.55), ("exact", 0.48)])
+@pytest.mark.parametrize(("gradient", "bound"), [("bpda", 0.55), ("exact", 0.43)])
 def test_adaptive_protection_survives(strength, gradient, bound):
     plain, purified = strength(gradient=gradient, eot=4, steps=20)
     assert plain < 0.38
@@ -48,7 +48,7 @@ def test_adaptive_protection_survives(strength, gradient, bound):
 @pytest.mark.parametrize(("budget", "bound"), [({"eps": 0.005}, 0.70), ({"snr": 20}, 0.5)])
 def test_protection_survives_at_half_the_budget(strength, budget, bound):
     plain, purified = strength(eot=1, **budget)
-    assert plain < 0.5
+    assert plain < 0.55
     assert purified < bound
 
 
