@@ -100,8 +100,13 @@ class Cases:
             self.decoys[clip.name] = aims.decoy(clip, voice) if targeted else None
 
     def hashes(self) -> dict[str, Any]:
-        made = [part for cell in self.given.values() for parts in cell.values() for part in parts if part]
-        groups = {"inputs": self.corpus, "decoys": self.decoy_pool, "given audio": made}
+        made = [each for cell in self.given.values() for each in cell.values()]
+        groups = {
+            "inputs": self.corpus,
+            "decoys": self.decoy_pool,
+            "protected audio": [each.audio for each in made if each.audio],
+            "clones": [each.clone for each in made if each.clone],
+        }
         return {key: {clip.name: clip.content_hash for clip in clips} for key, clips in groups.items()}
 
     def clips_of(self, cell: Cell) -> list[Entry]:
