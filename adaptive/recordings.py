@@ -102,7 +102,7 @@ class RecordingProtector(NamedTuple):
         self, parts: list[Clip], attempts: list[Settings], aim: Clip | None, advance: Advance, rate: int
     ) -> dict[Clip, Tensor]:
         """Parts that still sound like their owner go on to the next attempt."""
-        protected = {}
+        protected: dict[Clip, Tensor] = {}
         for index, settings in enumerate(attempts):
             aims = [aim] * len(parts) if aim else None
             done = list(
