@@ -11,6 +11,7 @@ import torch
 from robust.audio import RATE, read_audio
 from robust.batching import batches
 from robust.corpus import Entry, output_paths
+from robust.defenses.aligners.mfa import MFA
 from robust.defenses.catalog import Spec
 from robust.defenses.networks.refiner import ScoreRefiner
 from robust.devices import choose_device
@@ -30,7 +31,8 @@ from robust.plugins import label_of
 from robust.progress import Advance, progress_bar
 
 # Fixed, since rounding depends on which clips share a batch.
-GROUP_SECONDS = {"cpu": 10, "cuda": 240}
+GROUP_SECONDS = 10
+BULK_SECONDS = 240  # to fill a GPU, or because MFA is slow to start
 WORTH_A_PROCESS = 15_000 * RATE  # in `Lab.cost`: about what starting one takes
 SHARED_SETTINGS = ("steps", "targeted", "seed", "draws", "per_speaker", "precision", "calibrate", "mos")
 
@@ -72,6 +74,10 @@ def run(options: Namespace, corpus: list[Entry], clips: list[Entry], plan: Plan,
             return publish(out)
 
 
+def uses_mfa(lab: Lab) -> bool:
+    return isinstance(lab.purifiers.phonepure(lab.purifiers.weights).aligner, MFA)
+
+
 def is_light(lab: Lab) -> bool:
     """Whether each core can have its own copy of the models."""
     network = lab.purifiers.phonepure(lab.purifiers.weights).stage2.network
@@ -99,7 +105,8 @@ class Runner(NamedTuple):
 
     def jobs(self, cell: Cell, purifiers: Sequence[str]) -> Iterator[Job]:
         done = self.folder.finished(cell.name)
-        limit = GROUP_SECONDS[torch.device(self.setup.device).type] * RATE
+        in_bulk = self.setup.device != "cpu" or uses_mfa(self.lab)
+        limit = (BULK_SECONDS if in_bulk else GROUP_SECONDS) * RATE
         for group in batches(self.cases.clips_of(cell), lambda clip: clip.samples, limit):
             if missing := [spec for spec in purifiers if Spec.parse(spec).label not in done[group[0].name]]:
                 saved = bool(done[group[0].name]) and all(self.saved(cell, clip).exists() for clip in group)

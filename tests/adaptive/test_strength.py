@@ -53,7 +53,7 @@ def test_protection_survives_at_half_the_budget(strength, budget, bound):
 
 
 def test_it_survives_handling_and_a_noisier_purifier(protector, verifier, clip):
-    protected = protector.protect([clip], Settings(eot=1, snr=20))
+    protected = protector.protect([clip], Settings(eot=1, eps=0.01))
     names = ("stage1", "mp3+phonepure", "shift+phonepure", "louder+phonepure", "phonepure@4")
     heard = [next(purifier.purify(protected)).audio for purifier in map(Purifiers().load, names)]
     print(verifier.embed(heard) @ verifier.embed([clip.audio])[0])

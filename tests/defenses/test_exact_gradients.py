@@ -61,8 +61,8 @@ def test_peak_memory_is_flat_with_four_times_the_steps(purifier, clip):
     guidance, kept = purifier.guide(clip), purifier.stage2.kept_steps
     short, long, plain = (
         peak_bytes(configured(purifier, *setting), clip.audio, guidance)
-        for setting in ((3, kept), (12, kept), (12, 99))
+        for setting in ((4, kept), (16, kept), (16, 99))
     )
-    print(f"\nPeak MB: {short / 1e6:.1f} at 3 steps, {long / 1e6:.1f} at 12, {plain / 1e6:.1f} if all kept")
+    print(f"\nPeak MB: {short / 1e6:.1f} at 4 steps, {long / 1e6:.1f} at 16, {plain / 1e6:.1f} if all kept")
     assert long < 1.1 * short
     assert plain > 1.5 * short

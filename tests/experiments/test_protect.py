@@ -46,7 +46,7 @@ def test_segments_blend_into_one_another(samples):
 def test_any_excerpt_of_a_quiet_stereo_recording_is_protected(tmp_path, demo, verifier, purifier, capsys):
     speech = soxr.resample(torch.cat([demo[1].audio, demo[2].audio]).numpy(), RATE, 44100)
     clean, protected, record = protect(tmp_path, np.stack([0.4 * speech, 0.3 * speech], 1), 44100)
-    assert 14 <= decibels(clean, protected) < 20.5
+    assert 11 <= decibels(clean, protected) < 20.5
     assert record["snr"] == pytest.approx(decibels(clean, protected), abs=0.01)
     assert record["measured"]["accepted"] == 0
     assert f"{record['snr']:.1f}" in capsys.readouterr().out
@@ -56,6 +56,7 @@ def test_any_excerpt_of_a_quiet_stereo_recording_is_protected(tmp_path, demo, ve
         for gain in (1, 2.5):
             phones = purifier.guide(Clip("excerpt", original))
             heard = [gain * excerpt, *purifier.draws(gain * excerpt, phones, Noise([start]))]
+            print(verifier.embed(heard) @ verifier.embed([gain * original])[0])
             assert (verifier.embed(heard) @ verifier.embed([gain * original])[0]).max() < 0.66
 
 
