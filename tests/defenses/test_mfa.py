@@ -91,7 +91,9 @@ def test_a_sweep_names_and_marks_a_clip_that_fails(files, clips, calls, tmp_path
     )
     with (tmp_path / "run" / "results.csv").open() as file:
         clean = {
-            row["clip"]: row["alignment_problem"] for row in csv.DictReader(file) if row["method"] == "clean"
+            row["clip"]: row["alignment_problem"]
+            for row in csv.DictReader(file)
+            if (row["method"], row["purifier"]) == ("clean", "phonepure")
         }
     assert clean == {"ann/fine": "", "bo/wordy": "MFA could not fit its words to its audio"}
     assert "wordy.wav: purified without phones: MFA could not fit" in caplog.text

@@ -48,7 +48,7 @@ def test_any_excerpt_of_a_quiet_stereo_recording_is_protected(tmp_path, demo, ve
     clean, protected, record = protect(tmp_path, np.stack([0.4 * speech, 0.3 * speech], 1), 44100)
     assert 11 <= decibels(clean, protected) < 20.5
     assert record["snr"] == pytest.approx(decibels(clean, protected), abs=0.01)
-    assert record["measured"]["accepted"] == 0
+    assert record["measured"]["similarity"] < verifier.threshold
     assert f"{record['snr']:.1f}" in capsys.readouterr().out
     clean, protected = (at_16_khz(samples[:, 0], 44100) for samples in (clean, protected))
     for start in range(777, len(clean) - 5 * RATE, 15000):
@@ -56,8 +56,7 @@ def test_any_excerpt_of_a_quiet_stereo_recording_is_protected(tmp_path, demo, ve
         for gain in (1, 2.5):
             phones = purifier.guide(Clip("excerpt", original))
             heard = [gain * excerpt, *purifier.draws(gain * excerpt, phones, Noise([start]))]
-            print(verifier.embed(heard) @ verifier.embed([gain * original])[0])
-            assert (verifier.embed(heard) @ verifier.embed([gain * original])[0]).max() < 0.66
+            assert (verifier.embed(heard) @ verifier.embed([gain * original])[0]).max() < verifier.threshold
 
 
 @pytest.mark.parametrize("rate", [8000, 48000])
