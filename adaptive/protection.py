@@ -54,7 +54,7 @@ class Protector:
     def tuned_purifier(self, gradient: str) -> Purifier:
         if gradient == "exact" and not self.purifier.differentiable:
             raise InputError("gradient exact: this purifier has no gradient; use bpda")
-        if gradient in ("exact", "none"):
+        if gradient == "exact":
             return accelerated(self.purifier, self.device, self.precision)
         # No gradient goes through the purifier, so nothing in it needs sparing.
         forward = accelerated(self.purifier, self.device, self.precision.replace("mixed", "bfloat16"))

@@ -41,13 +41,13 @@ def excerpts(clean: Clip) -> list[slice]:
     )
     places = [slice(start, start + EXCERPT) for start in starts.long().tolist()]
     least = max(SILENT_LEVEL, SPEECH_SHARE * float(clean.audio.std()))
+    if spoken := [place for place in places if clean.audio[place].std() >= least]:
+        return spoken
     loudest = max(
         range(0, max(1, clean.samples - EXCERPT), RATE),
         key=lambda at: float(clean.audio[at : at + EXCERPT].std()),
     )
-    return [place for place in places if clean.audio[place].std() >= least] or [
-        slice(loudest, loudest + EXCERPT)
-    ]
+    return [slice(loudest, loudest + EXCERPT)]
 
 
 class Auditor:

@@ -14,7 +14,7 @@ from robust.corpus import Entry, demo_entries, scan
 from robust.defenses.catalog import NONE
 from robust.encoders.ge2e import GE2E
 from robust.errors import InputError
-from robust.experiments.cells import Cell, Plan
+from robust.experiments.cells import FINISHED, Cell, Plan
 from robust.experiments.impostor import Attempt
 from robust.experiments.lab import Lab
 from robust.experiments.scoring import Enrolment
@@ -22,7 +22,6 @@ from robust.experiments.tasks import Case
 from robust.strangers import Strangers
 from robust.verifier import Verifier, equal_error
 
-FINISHED = "finished"
 log = logging.getLogger(__name__)
 
 

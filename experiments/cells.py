@@ -11,6 +11,7 @@ from robust.defenses.catalog import NONE, Spec
 from robust.plugins import label_of
 
 CLEAN, NOISE = "clean", "noise"
+FINISHED = "finished"  # in the cloner's place, for clones that were made elsewhere
 BUDGET_COLUMNS = {kind: kind if kind == "eps" else f"{kind}_budget" for kind in KINDS}
 UNBOUNDED = Budget("eps", 1.0)
 

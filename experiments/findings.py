@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from robust.errors import InputError
+from robust.experiments.cells import FINISHED
 from robust.experiments.folders import read_record
 from robust.experiments.run_folder import RunFolder
 from robust.experiments.soundness import warnings_for
@@ -33,7 +34,7 @@ def read_findings(path: Path, each_cell: Callable[[list[Row]], None] = lambda ro
             unfinished.append(
                 f"{first['cell']}: unfinished conditions are left out. The same command resumes them."
             )
-        if rows and (left_out is not None or first["cloner"] == "finished"):
+        if rows and (left_out is not None or first["cloner"] == FINISHED):
             results = with_counted(sorted(rows, key=lambda row: row["clip"]), left_out or set())
             each_cell(results)
             summary += summarise(results)

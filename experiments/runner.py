@@ -99,9 +99,10 @@ class Runner(NamedTuple):
     def run(self) -> None:
         jobs = [job for cell, purifiers in self.setup.plan.items() for job in self.jobs(cell, purifiers)]
         left, total = {job.cell for job in jobs}, sum(job.cost for job in jobs)
+        sizes = {cell: len(self.cases.clips_of(cell)) for cell in left}
         with progress_bar(f"Cells to run: {len(left)} of {len(self.setup.plan)}", total) as advance:
             for task, result in self.results(jobs, advance):
-                self.folder.save(result, len(self.cases.clips_of(task.cell)))
+                self.folder.save(result, sizes[task.cell])
 
     def jobs(self, cell: Cell, purifiers: Sequence[str]) -> Iterator[Job]:
         done = self.folder.finished(cell.name)

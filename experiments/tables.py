@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from robust.experiments.cells import FINISHED
 from robust.experiments.formats import Table, figure
 from robust.experiments.paper_figures import AVERAGE, published
 from robust.experiments.summary import (
@@ -168,7 +169,7 @@ def swept_purifiers(rows: Sequence[Row]) -> list[str]:
 
 def tables_of(summary: Sequence[Row]) -> Iterator[Table]:
     for (cloner, _), rows in grouped(summary, JUDGES).items():
-        if cloner == "finished":
+        if cloner == FINISHED:
             yield finished_table(rows)
             continue
         swept = swept_purifiers(rows)
@@ -180,7 +181,7 @@ def tables_of(summary: Sequence[Row]) -> Iterator[Table]:
         by_cloner = list(grouped(rows, ["cloner"]).values())
         if len(by_cloner) > 1:
             yield benchmark_table(rows, pooled=True)
-        if rows[0]["cloner"] != "finished" and len(swept_purifiers(rows)) != 1:
+        if rows[0]["cloner"] != FINISHED and len(swept_purifiers(rows)) != 1:
             yield distortion_table([row for row in by_cloner[0] if is_clean(row) or not is_control(row)])
-    if first_judges[0]["cloner"] != "finished" and not swept_purifiers(first_judges):
+    if first_judges[0]["cloner"] != FINISHED and not swept_purifiers(first_judges):
         yield cost_table(first_judges)
