@@ -15,7 +15,7 @@ from robust.attacks.descent import Descent, Measured
 from robust.audio import RATE, check_audio
 from robust.batching import batch_samples, batches
 from robust.catalog import load_encoder
-from robust.corpus import Clip, demo_clips
+from robust.corpus import Clip
 from robust.defenses.acceleration import accelerated, check_precision
 from robust.defenses.purifier import Purifier
 from robust.devices import in_fast_precision
@@ -24,7 +24,7 @@ from robust.encoders.silence import EarlierSilences
 from robust.errors import InputError
 from robust.progress import Advance, ignore
 from robust.spectra import band_limited
-from robust.strangers import Strangers
+from robust.strangers import decoy_candidates
 from robust.verifier import Verifier
 
 
@@ -73,11 +73,11 @@ class Protector:
     def attacked(self, settings: Settings) -> list[tuple[Encoder, Encoder]]:
         return list(map(self.encoder, self.encoders or settings.recipe.encoders))
 
-    def choose_decoys(self, clips: Sequence[Clip], pool: Sequence[Clip] | None = None) -> list[Clip]:
-        """For each clip, the least similar stranger in `pool`, or among the clips and the demo speech."""
-        strangers = Strangers(pool or [*clips, *demo_clips()], self.verifier)
-        voices = self.verifier.embed(clip.audio for clip in clips) if pool else strangers.embeddings
-        return list(map(strangers.decoy, clips, voices))
+    def choose_decoys(self, clips: Sequence[Clip]) -> list[Clip]:
+        """For each clip, the least similar stranger among the clips and the demo speech."""
+        voices = self.verifier.embed(clip.audio for clip in clips)
+        candidates = decoy_candidates(clips, voices, [], self.verifier)
+        return [decoy.load() for decoy in map(candidates.decoy, clips, voices)]
 
     def protect(
         self, clips: Sequence[Clip], settings: Settings, decoys: Sequence[Clip] | None = None

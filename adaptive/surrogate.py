@@ -16,6 +16,7 @@ class Surrogate(Wrapper):
     def __init__(self, purifier: Purifier, stand_in: Purifier) -> None:
         super().__init__(purifier)
         self.backward_through = stand_in
+        self.cheap_lengths: dict[int, int] = {}
 
     def guides_and_problems(self, clips: Sequence[Clip]) -> list[tuple[Tensor, str | None]]:
         pairs = zip(
@@ -27,7 +28,9 @@ class Surrogate(Wrapper):
         ]
 
     def forward(self, audio: Tensor, guidance: Tensor, noise: Noise) -> Tensor:
-        cheap, real = guidance[:, 1:].tensor_split([int(guidance[0, 0])], 1)
+        if (samples := audio.shape[1]) not in self.cheap_lengths:
+            self.cheap_lengths[samples] = int(guidance[0, 0])  # once: reading it stalls a GPU
+        cheap, real = guidance[:, 1:].tensor_split([self.cheap_lengths[samples]], 1)
         with torch.no_grad():
             purified = self.purifier(audio, real, noise)
         return with_gradient_of(purified, self.backward_through(audio, cheap, noise))

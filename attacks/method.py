@@ -30,6 +30,8 @@ class Method:
     """By the encoder's name. Any other counts 1."""
     windowed: bool = False
     """Whether the loss is summed over GE2E's windows, and not taken of their mean."""
+    searched_snrs: tuple[float, ...] = ()
+    """The budgets that `protect` tries in turn, when it is given none."""
 
     def total_steps(self, steps: int) -> int:
         return steps

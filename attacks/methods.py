@@ -10,7 +10,13 @@ from robust.attacks.voiceguard import VOICEGUARD
 from robust.plugins import choose, plain
 
 METHODS = {
-    "adaptive": Method(cosine_loss, Momentum, unpurified_weight=0.25, early_weight=0.4),
+    "adaptive": Method(
+        cosine_loss,
+        Momentum,
+        unpurified_weight=0.25,
+        early_weight=0.4,
+        searched_snrs=(20.0, 17.0, 14.0, 11.0),
+    ),
     "attackvc": Method(attackvc_loss, TanhAdam, steps=150, targeted=True),
     "antifake": ANTIFAKE,
     "voiceguard": VOICEGUARD,

@@ -10,16 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from robust.corpus import Entry, demo_entries, scan
+from robust.corpus import Entry, demo_entries
 from robust.defenses.catalog import NONE
 from robust.encoders.ge2e import GE2E
-from robust.errors import InputError
 from robust.experiments.cells import FINISHED, Cell, Plan
+from robust.experiments.decoys import decoy_pool
 from robust.experiments.impostor import Attempt
 from robust.experiments.lab import Lab
 from robust.experiments.scoring import Enrolment
 from robust.experiments.tasks import Case
-from robust.strangers import Strangers
+from robust.strangers import Strangers, decoy_candidates
 from robust.verifier import Verifier, equal_error
 
 log = logging.getLogger(__name__)
@@ -80,23 +80,20 @@ class Cases:
             "Clips: %d of %d, from %d speakers", len(clips), len(corpus), len({c.speaker for c in clips})
         )
         targeted = any(cell.is_optimised and cell.settings(lab.common).needs_decoy for cell in plan)
-        if options.decoys and not targeted:
-            raise InputError(f"--decoys {options.decoys}: this protection aims at no decoy; add --targeted")
-        self.decoy_pool = scan(options.decoys) if options.decoys else []
+        self.decoy_pool = decoy_pool(options.decoys, targeted)
         self.enrolments = [Enrolments(verifier, corpus, options.calibrate) for verifier in lab.verifiers]
         # GE2E chooses the strangers whichever verifiers score.
         by_ge2e = [e for e, v in zip(self.enrolments, lab.verifiers, strict=True) if type(v.encoder) is GE2E]
         voices = by_ge2e[0] if by_ge2e else Enrolments(judge, corpus, calibrate=False)
         own, demo = Strangers(corpus, judge, voices.embeddings), Strangers(demo_entries(), judge)
-        both = Strangers([*corpus, *demo.pool], judge, torch.cat([own.embeddings, demo.embeddings]))
-        aims = Strangers(self.decoy_pool, judge) if self.decoy_pool else both
+        aims = decoy_candidates(corpus, voices.embeddings, self.decoy_pool, judge) if targeted else None
         self.contents, self.decoys = {}, {}
         for clip in clips:
             voice = voices.of(clip).clip
             self.contents[clip.name] = (own if own.of(clip, voice).any() else demo).content(
                 clip, voice, options.seed
             )
-            self.decoys[clip.name] = aims.decoy(clip, voice) if targeted else None
+            self.decoys[clip.name] = aims.decoy(clip, voice) if aims else None
 
     def hashes(self) -> dict[str, Any]:
         made = [each for cell in self.given.values() for each in cell.values()]

@@ -3,13 +3,13 @@
 import logging
 import os
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
 from robust.errors import InputError, RobustVoiceError, needs_extra
-from robust.experiments.tasks import Result, Task
-from robust.experiments.workers import Setup, gathered, work
+from robust.experiments.workers import Remote, Setup, work
 
 RETRIES = 5
 
@@ -23,22 +23,23 @@ class Cluster:
                 f"device {device}: with --ray, expected cpu or cuda, and the cluster has {gpus:g} GPUs"
             )
 
-    def slots(self) -> int:
-        return max(1, int(self.ray.cluster_resources().get("GPU" if self.device == "cuda" else "CPU", 0)))
 
-    def results(self, tasks: Iterable[Task], setup: Setup) -> Iterator[tuple[Task, Result]]:
+class RayWorkers(Remote):
+    def __init__(self, cluster: Cluster, setup: Setup) -> None:
+        self.ray, self.on_gpus = cluster.ray, cluster.device == "cuda"
         # Ray would start a new worker for each GPU task, and so load the models again.
-        remote = self.ray.remote(num_gpus=int(self.device == "cuda"), max_retries=RETRIES, max_calls=0)(work)
-        shared = self.ray.put(pickle.dumps(setup))
-        try:
-            yield from gathered(
-                tasks,
-                lambda task: remote.remote(shared, task).future(),
-                lambda: 2 * self.slots(),
-                lambda: None,
-            )
-        except self.ray.exceptions.RayError as error:
-            raise RobustVoiceError(f"Ray failed: {str(error).strip().splitlines()[-1]}") from error
+        self.work = self.ray.remote(num_gpus=int(self.on_gpus), max_retries=RETRIES, max_calls=0)(work)
+        self.setup = self.ray.put(pickle.dumps(setup))
+
+    def submit(self, packed_call: bytes) -> Future[bytes]:
+        future: Future[bytes] = self.work.remote(self.setup, packed_call).future()
+        return future
+
+    def room(self) -> int:
+        return 2 * max(1, int(self.ray.cluster_resources().get("GPU" if self.on_gpus else "CPU", 0)))
+
+    def work_done(self, finished: float) -> float:
+        return finished
 
 
 @contextmanager
@@ -55,5 +56,7 @@ def connected(address: str, device: str | None) -> Iterator[Cluster]:
         raise InputError(f"--ray {address}: cannot connect ({error})") from error
     try:
         yield Cluster(ray, device)
+    except ray.exceptions.RayError as error:
+        raise RobustVoiceError(f"Ray failed: {str(error).strip().splitlines()[-1]}") from error
     finally:
         ray.shutdown()

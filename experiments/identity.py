@@ -1,6 +1,9 @@
 """What tells a run's models from any others, so that results of different ones are never mixed."""
 
+from argparse import Namespace
 from collections.abc import Iterator
+
+import torch
 
 from robust.defenses.catalog import Spec
 from robust.defenses.purifier import Purifier
@@ -44,3 +47,11 @@ def identity(lab: Lab, plan: Plan) -> dict[str, str]:
         if found.setdefault(name, mark) != mark:
             raise InputError(f"{name}: two different ones have this name; rename one")
     return found
+
+
+def identical_lab(options: Namespace, device: torch.device, plan: Plan, expected: dict[str, str]) -> Lab:
+    """A worker's lab, which may be on another machine."""
+    lab = Lab(options, device)
+    if differing := [name for name, found in identity(lab, plan).items() if found != expected.get(name)]:
+        raise InputError(f"a worker has other {', '.join(differing)}; give every machine the same files")
+    return lab

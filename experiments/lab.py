@@ -21,15 +21,12 @@ from robust.experiments.cells import NOISE, Cell, clone_folder
 from robust.experiments.content import content_of
 from robust.experiments.impostor import Attempt, Impostor
 from robust.experiments.options import mfa_options
+from robust.experiments.placement import ATTEMPT_COST, step_cost
 from robust.experiments.scoring import Row, score
 from robust.experiments.tasks import Case, Result, Task
 from robust.measures import predicted_mos, quality_model, snr, stoi
 from robust.progress import Advance
 from robust.verifier import Verifier
-
-# Rough times for a sample, which only pace the progress bar.
-VIEW_COST = {"none": 0, "bpda": 2, "surrogate": 3, "exact": 3.5}
-ATTEMPT_COST = 14
 
 
 class Lab:
@@ -56,14 +53,11 @@ class Lab:
     def protector_against(self, purifier: str) -> Protector:
         return Protector(self.purifiers.load(purifier), self.device, self.options.precision, self.encoders)
 
-    def step_cost(self, cell: Cell) -> float:
-        return 1 + cell.eot * VIEW_COST[cell.gradient]
-
     def cost(self, cell: Cell, purifiers: Sequence[str], protecting: bool) -> float:
         """For each sample."""
         steps = cell.settings(self.common).total_steps if protecting and cell.is_optimised else 0
         attempts = sum(1 if spec == NONE else self.options.draws for spec in purifiers)
-        return steps * self.step_cost(cell) + ATTEMPT_COST * attempts
+        return steps * step_cost(cell.gradient, cell.eot) + ATTEMPT_COST * attempts
 
     def run(self, task: Task, advance: Advance) -> Result:
         cell, cases, result = task.cell, task.cases, Result([], [], {})
@@ -77,7 +71,8 @@ class Lab:
                 assert case.finished
                 result.rows.extend(self.rows(case, [case.finished], labels))
             return result
-        protected = self.protected(task, result, lambda samples: advance(samples * self.step_cost(cell)))
+        each_step = step_cost(cell.gradient, cell.eot)
+        protected = self.protected(task, result, lambda samples: advance(samples * each_step))
         contents = [content_of(case.content) for case in cases]
         each_attempts = self.impostor.attempts(protected, contents, task.purifiers)
         for case, clip, content, attempts in zip(cases, protected, contents, each_attempts, strict=True):

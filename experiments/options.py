@@ -29,9 +29,14 @@ def add_list(parser: ArgumentParser, name: str, default: list[Any], meaning: str
     parser.add_argument(name, nargs="+", default=default, help=meaning + shown, **more)
 
 
+def add_workers(parser: Any) -> None:
+    parser.add_argument("--workers", type=count, help="local processes (default: one for each core)")
+
+
 def add_files(parser: ArgumentParser) -> None:
     parser.add_argument("source", type=Path, metavar="IN", help="an audio file or a folder of them")
     parser.add_argument("--out", type=Path, required=True, help="a folder, which will mirror IN")
+    add_workers(parser)
 
 
 def add_runtime(parser: ArgumentParser) -> None:
@@ -113,7 +118,7 @@ def add_run(parser: ArgumentParser, purifiers: list[str]) -> None:
         "--out", type=Path, help="the run folder (default: under runs/, named by the settings)"
     )
     places = parser.add_mutually_exclusive_group()
-    places.add_argument("--workers", type=count, help="local processes (default: one for each core)")
+    add_workers(places)
     places.add_argument("--ray", nargs="?", const="local", metavar="ADDRESS", help="spread the work over Ray")
     add_weights(parser)
     add_runtime(parser)

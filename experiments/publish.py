@@ -22,16 +22,17 @@ RESULT_COLUMNS = (
 
 
 def publish(path: Path) -> Findings:
-    shown: list[list[Row]] = []
+    shown: dict[str, list[Row]] = {}
     with csv_rows(path / "results.csv") as write:
 
-        def write_cell(rows: list[Row]) -> None:
+        def write_group(rows: list[Row]) -> None:
             write([row.get(column) for column in RESULT_COLUMNS] for row in rows)
-            clip = max(rows, key=lambda row: row["counted"])["clip"]
-            shown.append([row for row in rows if row["clip"] == clip and row["draw"] == 0])
+            cell, best = rows[0]["cell"], max(rows, key=lambda row: row["counted"])
+            if cell not in shown or best["counted"] > max(row["counted"] for row in shown[cell]):
+                shown[cell] = [row for row in rows if row["clip"] == best["clip"] and row["draw"] == 0]
 
         write([RESULT_COLUMNS])
-        findings = read_findings(path, write_cell)
+        findings = read_findings(path, write_group)
     with csv_rows(path / "summary.csv") as write:
         write([list(findings.summary[0]), *(list(row.values()) for row in findings.summary)])
     tables = list(tables_of(findings.summary))
@@ -51,7 +52,7 @@ def publish(path: Path) -> Findings:
                 figure.savefig(scratch, dpi=100)
             figure.set_layout_engine("none")  # the first save has settled it
         plots[name] = (path / f"{name}.png").read_bytes()
-    heard = list(examples(RunFolder(path), shown))
+    heard = list(examples(RunFolder(path), list(shown.values())))
     write_text(
         path / "report.html",
         page(path.resolve().name, read_record(path), findings.warnings, tables, plots, heard),

@@ -1,10 +1,12 @@
 """What a run stores: the audio, and a file of rows for each finished task."""
 
 import json
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from robust.corpus import save_clip
 from robust.errors import InputError
@@ -15,11 +17,21 @@ from robust.noise import seed_for
 
 
 class StoredCell(NamedTuple):
-    """The rows of the conditions that have all their clips, and the optimiser's mean curves."""
+    """What a cell holds. Only the `whole` purifiers have been scored on all its clips."""
 
-    rows: list[Row]
-    curves: dict[str, list[float]]
+    files: list[list[Path]]
+    """By the clips that they share."""
+    whole: set[str]
     is_whole: bool
+    curves: dict[str, list[float]]
+    """The optimiser's means over the clips."""
+
+    def rows(self) -> Iterator[list[Row]]:
+        """Those of the whole purifiers, a few clips at a time."""
+        for files in self.files:
+            rows = (row for file in files for row in read_part(file)["rows"] if row["purifier"] in self.whole)
+            if in_order := sorted(rows, key=lambda row: row["clip"]):
+                yield in_order
 
 
 class RunFolder:
@@ -37,21 +49,11 @@ class RunFolder:
         part = {"clips_in_cell": clips_in_cell, "curves": result.curves, "rows": result.rows}
         write_text(self.path / "cells" / cell / f"{seed_for(keys):014x}.json", json.dumps(part))
 
-    def parts(self, place: Path) -> Iterator[dict[str, Any]]:
-        for file in [place] if place.is_file() else sorted(place.glob("[!.]*.json")):
-            try:
-                stored = json.loads(file.read_text(encoding="utf-8"))
-            except ValueError as error:
-                raise InputError(
-                    f"{file}: damaged; delete it, and the same command computes it again"
-                ) from error
-            yield from_format_1(stored, file.stem) if isinstance(stored, list) else stored
-
     def finished(self, cell: str) -> dict[str, set[str]]:
         """The purifiers that each clip has been scored under."""
         done = defaultdict(set)
-        for part in self.parts(self.path / "cells" / cell):
-            for row in part["rows"]:
+        for file in part_files(self.path / "cells" / cell):
+            for row in read_part(file)["rows"]:
                 done[row["clip"]].add(row["purifier"])
         return done
 
@@ -59,26 +61,33 @@ class RunFolder:
         """Where each cell is stored, and one of its rows."""
         root = self.path / "cells"
         found = {file if file.parent == root else file.parent for file in root.rglob("[!.]*.json")}
-        return {place: next(self.parts(place))["rows"][0] for place in sorted(found)}
-
-    def read(self, place: Path) -> StoredCell:
-        parts = list(self.parts(place))
-        rows, clips = [row for part in parts for row in part["rows"]], defaultdict(set)
-        for row in rows:
-            clips[row["purifier"]].add(row["clip"])
-        whole = [row for row in rows if len(clips[row["purifier"]]) == parts[0]["clips_in_cell"]]
-        return StoredCell(whole, mean_curves(parts), len(whole) == len(rows))
+        return {place: read_part(part_files(place)[0])["rows"][0] for place in sorted(found)}
 
 
-def mean_curves(parts: Sequence[dict[str, Any]]) -> dict[str, list[float]]:
-    optimised = [part for part in parts if part["curves"]]
-    clips = sum(len({row["clip"] for row in part["rows"]}) for part in optimised)
-    return {
-        name: [
-            sum(values) / clips for values in zip(*(part["curves"][name] for part in optimised), strict=True)
-        ]
-        for name in (optimised[0]["curves"] if optimised else ())
-    }
+def part_files(place: Path) -> list[Path]:
+    return [place] if place.is_file() else sorted(place.glob("[!.]*.json"))
+
+
+def read_part(file: Path) -> dict[str, Any]:
+    try:
+        stored = json.loads(file.read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise InputError(f"{file}: damaged; delete it, and the same command computes it again") from error
+    return from_format_1(stored, file.stem) if isinstance(stored, list) else dict(stored)
+
+
+def read_cell(place: Path) -> StoredCell:
+    files, scored, optimised, sums = defaultdict(list), Counter[str](), 0, dict[str, np.ndarray]()
+    for file in part_files(place):
+        part = read_part(file)
+        pairs = {(row["clip"], row["purifier"]) for row in part["rows"]}
+        files[min(pairs)[0]].append(file)
+        scored.update(purifier for _, purifier in pairs)
+        optimised += len(dict(pairs)) if part["curves"] else 0
+        sums |= {name: sums.get(name, 0) + np.array(curve) for name, curve in part["curves"].items()}
+    whole = {purifier for purifier, clips in scored.items() if clips == part["clips_in_cell"]}
+    curves = {name: (total / optimised).tolist() for name, total in sums.items()}
+    return StoredCell([files[clip] for clip in sorted(files)], whole, whole == set(scored), curves)
 
 
 def from_format_1(rows: list[Row], cell: str) -> dict[str, Any]:

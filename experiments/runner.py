@@ -2,42 +2,38 @@
 
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from robust.audio import RATE, read_audio
+from robust.audio import read_audio
 from robust.batching import batches
 from robust.corpus import Entry, output_paths
-from robust.defenses.aligners.mfa import MFA
 from robust.defenses.catalog import Spec
-from robust.defenses.networks.refiner import ScoreRefiner
 from robust.devices import choose_device
 from robust.experiments.cases import Cases, Given
 from robust.experiments.cells import Cell, Plan
-from robust.experiments.cluster import Cluster, connected
+from robust.experiments.cluster import Cluster, RayWorkers, connected
 from robust.experiments.findings import Findings
 from robust.experiments.folders import check_outside, claimed
-from robust.experiments.identity import identity
+from robust.experiments.identity import identical_lab, identity
 from robust.experiments.lab import Lab
+from robust.experiments.placement import is_light, process_count, task_samples
 from robust.experiments.publish import publish
 from robust.experiments.run_folder import RunFolder
-from robust.experiments.tasks import Result, Task
-from robust.experiments.workers import Setup, in_processes, limited_threads, usable_cores
+from robust.experiments.tasks import Task
+from robust.experiments.workers import Setup, Workers, limited_threads, local_workers
 from robust.noise import seed_for
 from robust.plugins import label_of
-from robust.progress import Advance, progress_bar
+from robust.progress import progress_bar
 
-# Fixed, since rounding depends on which clips share a batch.
-GROUP_SECONDS = 10
-BULK_SECONDS = 240  # to fill a GPU, or because MFA is slow to start
-WORTH_A_PROCESS = 15_000 * RATE  # in `Lab.cost`: about what starting one takes
 SHARED_SETTINGS = ("steps", "targeted", "seed", "draws", "per_speaker", "precision", "calibrate", "mos")
 
 
-class Job(NamedTuple):
+class Pending(NamedTuple):
     """A task whose audio is still on disk."""
 
     cell: Cell
@@ -50,9 +46,11 @@ class Job(NamedTuple):
 def run(options: Namespace, corpus: list[Entry], clips: list[Entry], plan: Plan, given: Given) -> Findings:
     """Protect `clips` (or take what is `given`) and score them. The rest of `corpus` lends other voices."""
     with connected(options.ray, options.device) if options.ray else nullcontext() as cluster:
-        device = cluster.device if cluster else str(choose_device(options.device))
-        lab = Lab(options, torch.device("cpu" if cluster else device))
-        models, threads = identity(lab, plan), 1 if device == "cpu" and is_light(lab) else None
+        device = torch.device(cluster.device) if cluster else choose_device(options.device)
+        lab = Lab(options, torch.device("cpu") if cluster else device)
+        models, phonepure = identity(lab, plan), lab.purifiers.phonepure(options.weights)
+        purifiers = [phonepure, *(lab.purifiers.load(spec) for specs in plan.values() for spec in specs)]
+        threads = 1 if is_light(device, purifiers, [*options.cloner, *options.encoder]) else None
         with limited_threads(threads):
             cases = Cases(lab, corpus, clips, plan, given)
         settings = {
@@ -61,7 +59,7 @@ def run(options: Namespace, corpus: list[Entry], clips: list[Entry], plan: Plan,
                 name: list(map(label_of, getattr(options, name)))
                 for name in ("cloner", "verifier", "encoder")
             },
-            "device": torch.device(device).type,
+            "device": device.type,
             **cases.hashes(),
         }
         out = options.out or default_folder(settings, models)
@@ -69,20 +67,9 @@ def run(options: Namespace, corpus: list[Entry], clips: list[Entry], plan: Plan,
             out, [value for name, value in vars(options).items() if isinstance(value, Path) and name != "out"]
         )
         with claimed(out, settings, models):
-            setup = Setup(options, device, threads, Path.cwd(), plan, models)
-            Runner(lab, cases, RunFolder(out), setup, cluster).run()
+            setup = Setup(partial(identical_lab, options, device, plan, models), threads, Path.cwd())
+            Runner(lab, cases, RunFolder(out), task_samples(device, phonepure), setup, cluster).run(plan)
             return publish(out)
-
-
-def uses_mfa(lab: Lab) -> bool:
-    return isinstance(lab.purifiers.phonepure(lab.purifiers.weights).aligner, MFA)
-
-
-def is_light(lab: Lab) -> bool:
-    """Whether each core can have its own copy of the models."""
-    network = lab.purifiers.phonepure(lab.purifiers.weights).stage2.network
-    named = [*lab.options.cloner, *lab.options.encoder]
-    return not isinstance(network, ScoreRefiner) and set(named) <= {"converter", "ge2e", "standin"}
 
 
 def default_folder(settings: dict[str, Any], models: dict[str, str]) -> Path:
@@ -93,51 +80,43 @@ class Runner(NamedTuple):
     lab: Lab
     cases: Cases
     folder: RunFolder
+    task_samples: int
     setup: Setup
     cluster: Cluster | None
 
-    def run(self) -> None:
-        jobs = [job for cell, purifiers in self.setup.plan.items() for job in self.jobs(cell, purifiers)]
-        left, total = {job.cell for job in jobs}, sum(job.cost for job in jobs)
-        sizes = {cell: len(self.cases.clips_of(cell)) for cell in left}
-        with progress_bar(f"Cells to run: {len(left)} of {len(self.setup.plan)}", total) as advance:
-            for task, result in self.results(jobs, advance):
-                self.folder.save(result, sizes[task.cell])
+    def run(self, plan: Plan) -> None:
+        pending = [each for cell, purifiers in plan.items() for each in self.pending(cell, purifiers)]
+        pending.sort(key=lambda each: -each.cost)  # so that no worker is left with a dear one at the end
+        sizes = {cell: len(self.cases.clips_of(cell)) for cell in {each.cell for each in pending}}
+        cost = sum(each.cost for each in pending)
+        with (
+            self.workers(cost, len(pending)) as workers,
+            progress_bar(f"Cells to run: {len(sizes)} of {len(plan)}", cost) as advance,
+        ):
+            for number, result in workers.each(Lab.run, map(self.task, pending), advance):
+                self.folder.save(result, sizes[pending[number].cell])
 
-    def jobs(self, cell: Cell, purifiers: Sequence[str]) -> Iterator[Job]:
+    def workers(self, cost: float, tasks: int) -> AbstractContextManager[Workers]:
+        if self.cluster:
+            return nullcontext(RayWorkers(self.cluster, self.setup))
+        count = process_count(self.lab.options.workers, self.setup.threads == 1, cost, tasks)
+        return local_workers(self.lab, self.setup, count)
+
+    def pending(self, cell: Cell, purifiers: Sequence[str]) -> Iterator[Pending]:
         done = self.folder.finished(cell.name)
-        in_bulk = self.setup.device != "cpu" or uses_mfa(self.lab)
-        limit = (BULK_SECONDS if in_bulk else GROUP_SECONDS) * RATE
-        for group in batches(self.cases.clips_of(cell), lambda clip: clip.samples, limit):
+        for group in batches(self.cases.clips_of(cell), lambda clip: clip.samples, self.task_samples):
             if missing := [spec for spec in purifiers if Spec.parse(spec).label not in done[group[0].name]]:
                 saved = bool(done[group[0].name]) and all(self.saved(cell, clip).exists() for clip in group)
                 cost = self.lab.cost(cell, missing, not saved) * sum(clip.samples for clip in group)
-                yield Job(cell, group, missing, saved, cost)
+                yield Pending(cell, group, missing, saved, cost)
 
     def saved(self, cell: Cell, clip: Entry) -> Path:
         return output_paths(clip.name, self.folder.audio(cell.name) / "protected")[0]
 
-    def task(self, job: Job) -> Task:
-        cases = [self.cases.case(job.cell, clip) for clip in job.clips]
-        if job.is_protected and job.cell.is_optimised:
-            audio = [read_audio(self.saved(job.cell, clip)) for clip in job.clips]
+    def task(self, pending: Pending) -> Task:
+        cell, clips = pending.cell, pending.clips
+        cases = [self.cases.case(cell, clip) for clip in clips]
+        if pending.is_protected and cell.is_optimised:
+            audio = [read_audio(self.saved(cell, clip)) for clip in clips]
             cases = [c._replace(protected=c.clean.with_audio(a)) for c, a in zip(cases, audio, strict=True)]
-        return Task(job.cell, cases, job.purifiers)
-
-    def results(self, jobs: list[Job], advance: Advance) -> Iterator[tuple[Task, Result]]:
-        # The dearest go first, so that no worker is left with one at the end.
-        jobs = sorted(jobs, key=lambda job: -job.cost)
-        tasks, costs = map(self.task, jobs), {(job.cell, job.clips[0].name): job.cost for job in jobs}
-        worth = int(sum(costs.values()) / WORTH_A_PROCESS)
-        workers = min(
-            len(jobs), self.setup.options.workers or (min(usable_cores(), worth) if self.setup.threads else 1)
-        )
-        if self.cluster:
-            for task, result in self.cluster.results(tasks, self.setup):
-                advance(costs[task.cell, task.cases[0].clean.name])
-                yield task, result
-        elif workers > 1:
-            yield from in_processes(tasks, self.setup, workers, advance)
-        else:
-            with limited_threads(self.setup.threads):
-                yield from ((task, self.lab.run(task, advance)) for task in tasks)
+        return Task(cell, cases, pending.purifiers)

@@ -5,12 +5,10 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-
 from robust.attacks.budget import Budget
 from robust.experiments.cells import BUDGET_COLUMNS, CLEAN, NOISE
 from robust.experiments.scoring import Row
-from robust.measures import speaker_interval
+from robust.experiments.tally import Tally
 
 JUDGES = ("cloner", "verifier")
 PROTECTION = ("cell", "method", "gradient", "eot", *BUDGET_COLUMNS.values(), "against", "steps", "encoders")
@@ -83,55 +81,19 @@ def with_counted(rows: Sequence[Row], left_out: set[tuple[Any, ...]]) -> list[Ro
     ]
 
 
-def summarise(results: Sequence[Row]) -> list[Row]:
-    """`results` are one cell's, from `with_counted`."""
+def summarise(results: Iterable[Sequence[Row]]) -> list[Row]:
+    """`results` are one cell's, from `with_counted`, in groups of whole clips."""
+    tallies: dict[tuple[Any, ...], Tally] = defaultdict(Tally)
+    for rows in results:
+        for (_, *condition), draws in grouped(rows, ("clip", *CONDITION)).items():
+            tallies[tuple(condition)].add(draws)
     summary = [
-        {
-            **dict(zip(CONDITION, condition, strict=True)),
-            "measure": measure_name(rows[0]["verifier"]),
-            **measures(rows),
-        }
-        for condition, rows in grouped(results, CONDITION).items()
+        {**labels, "measure": measure_name(labels["verifier"]), **tally.measures()}
+        for condition, tally in tallies.items()
+        for labels in [dict(zip(CONDITION, condition, strict=True))]
     ]
     for choices in grouped(summary, JUDGES).values():
         worst = max((row["dsva"] for row in choices if row["dsva"] is not None), default=None)
         for row in choices:
             row["dsva_worst_purifier"] = worst
     return summary
-
-
-def measures(rows: Sequence[Row]) -> Row:
-    counted = [row for row in rows if row["counted"]]
-    clips, counted_clips = grouped(rows, ["clip"]), grouped(counted, ["clip"]).values()
-    low = high = any_draw = None
-    if counted:
-        low, high = speaker_interval(
-            [row["accepted"] for row in counted], [row["speaker"] for row in counted]
-        )
-        any_draw = fmean(any(row["accepted"] for row in draws) for draws in counted_clips)
-    return {
-        "dsva": mean(counted, "accepted"),
-        "dsva_low": low,
-        "dsva_high": high,
-        "dsva_any_draw": any_draw,
-        "dsva_other_clips": mean(counted, "other_clips_accepted"),
-        "similarity": mean(counted, "similarity"),
-        **{
-            column: mean(rows, column) for column in ("voice_match", "voice_similarity", "snr", "stoi", "mos")
-        },
-        "separation": separation([row for row in rows if row["voice"]]),
-        "draws": len(rows) // len(clips),
-        "clips": len(counted_clips),
-        "clips_left_out": len(clips) - len(counted_clips),
-        "clips_unaligned": sum(bool(draws[0]["alignment_problem"]) for draws in clips.values()),
-    }
-
-
-def separation(rows: Sequence[Row]) -> float | None:
-    """The mean cosine distance between the cloner's inputs from different speakers."""
-    speakers = grouped(rows, ["speaker"]).values()
-    if len(speakers) < 2:
-        return None
-    sums = np.array([np.sum([row["voice"] for row in own], 0) for own in speakers])
-    pairs = len(rows) ** 2 - sum(len(own) ** 2 for own in speakers)
-    return float(1 - (np.square(sums.sum(0)).sum() - np.square(sums).sum()) / pairs)

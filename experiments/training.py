@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from robust.cloners.training import long_clips, train_converter
-from robust.corpus import Clip, content_hash, load_clips
+from robust.corpus import Clip, Entry, content_hash, scan
 from robust.defenses.aligners.choice import choose_aligner
 from robust.defenses.dualpure import DualPure
 from robust.defenses.networks.compact import CompactRefiner
@@ -23,14 +23,15 @@ from robust.encoders.training import train_encoder
 from robust.errors import InputError
 from robust.experiments.folders import check_outside, claimed
 from robust.experiments.options import mfa_options
+from robust.spool import Spool, spooled
 from robust.weights import fingerprint
 
 IMAGE_PURIFIERS = {kind.NAME: kind for kind in (WavePurifier, DualPure)}
 NEEDS_PHONES = ("compact", "paper", "cloner")
 
 
-def checked_clips(options: Namespace) -> list[Clip]:
-    clips, model = load_clips(options.data), options.model
+def checked_clips(options: Namespace) -> list[Entry]:
+    clips, model = scan(options.data), options.model
     if model == "cloner":
         clips = long_clips(clips, options.data)
     if model == "paper" and len(clips) < 2:
@@ -65,16 +66,16 @@ def train(options: Namespace) -> None:
     aligner = choose_aligner(
         options.aligner or ("mfa" if model == "paper" else "pocketsphinx"), **mfa_options(options)
     )
-    stages, clips = starting_stages(options), checked_clips(options)
+    stages, entries = starting_stages(options), checked_clips(options)
     noises = load_noises(options.noise) if options.noise else []
     settings = {
         **{name: getattr(options, name) for name in ("model", "steps", "stage1_steps", "seed")},
         "start": stages and fingerprint(nn.ModuleList(stages)),
-        "inputs": {clip.name: content_hash(clip) for clip in clips},
+        "inputs": {clip.name: clip.content_hash for clip in entries},
         "noise": [content_hash(Clip("", noise)) for noise in noises],
     }
     keep_freed_memory()
-    with claimed(out, settings, {"aligner": aligner.identity()}):
+    with claimed(out, settings, {"aligner": aligner.identity()}), spooled(entries, out) as clips:
         if model in NEEDS_PHONES:
             alignments = aligned_corpus(clips, aligner, out / "checkpoints" / "alignments.json")
             train_with_phones(options, clips, alignments, noises, stages, device)
@@ -86,7 +87,7 @@ def train(options: Namespace) -> None:
 
 def train_with_phones(
     options: Namespace,
-    clips: Sequence[Clip],
+    clips: Spool,
     alignments: dict[str, list[Phone]],
     noises: Sequence[Tensor],
     stages: compact.Stages | None,

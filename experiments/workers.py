@@ -1,45 +1,114 @@
-"""Where tasks run: in this process, in one process for each core, or on Ray.
-
-The built-in models compute on one thread wherever they run. That is quicker than sharing the cores, and it
-makes the results independent of how many there are.
-"""
+"""Running jobs on a set of models that is loaded once: in this process, or in each of several."""
 
 import multiprocessing
 import os
 import pickle
 import threading
-from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from robust.devices import free_memory
-from robust.errors import InputError, RobustVoiceError
-from robust.experiments.cells import Plan
-from robust.experiments.identity import identity
-from robust.experiments.lab import Lab
-from robust.experiments.tasks import Result, Task
-from robust.progress import Advance, ignore, log_to_console
+from robust.devices import keep_freed_memory
+from robust.errors import RobustVoiceError
+from robust.progress import Advance, log_to_console
 
-WORKER_BYTES = 3_000_000_000
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+Job = Callable[[Any, Task, Advance], Result]
+"""A function of the models, a task and a progress counter: usually a method of the models' class."""
 _work_done: Any = None  # in a local worker, the counter that its parent watches
 
 
 class Setup(NamedTuple):
-    """What a worker needs to build the same lab."""
+    """What a worker needs to load the same models. Without `threads`, it uses every core."""
 
-    options: Namespace
-    device: str
+    load: Callable[[], Any]
     threads: int | None
     folder: Path
-    plan: Plan
-    identity: dict[str, str]
+
+
+class Workers(ABC):
+    @abstractmethod
+    def each(
+        self, job: Job[Task, Result], tasks: Iterable[Task], advance: Advance
+    ) -> Iterator[tuple[int, Result]]:
+        """Results as they come, each with its task's number. Tasks are taken only as they are needed."""
+
+    def in_groups(
+        self, job: Job[Task, Result], groups: Sequence[Sequence[Task]], advance: Advance
+    ) -> list[list[Result]]:
+        """Every result, laid out as the tasks are."""
+        found = dict(self.each(job, (task for group in groups for task in group), advance))
+        ordered = map(found.__getitem__, range(len(found)))
+        return [list(islice(ordered, len(group))) for group in groups]
+
+
+class ThisProcess(Workers):
+    def __init__(self, models: Any) -> None:
+        self.models = models
+
+    def each(
+        self, job: Job[Task, Result], tasks: Iterable[Task], advance: Advance
+    ) -> Iterator[tuple[int, Result]]:
+        return enumerate(job(self.models, task, advance) for task in tasks)
+
+
+class Remote(Workers):
+    """Bytes travel both ways, or torch would pass each tensor through shared memory."""
+
+    @abstractmethod
+    def submit(self, packed_call: bytes) -> Future[bytes]: ...
+
+    @abstractmethod
+    def room(self) -> int:
+        """How many tasks may be on their way."""
+
+    @abstractmethod
+    def work_done(self, finished: float) -> float:
+        """Since the last call, in which tasks that reported `finished` in all came back."""
+
+    def each(
+        self, job: Job[Task, Result], tasks: Iterable[Task], advance: Advance
+    ) -> Iterator[tuple[int, Result]]:
+        calls, running = enumerate(pickle.dumps((job, task)) for task in tasks), dict[Future[bytes], int]()
+        while True:
+            for number, call in islice(calls, max(0, self.room() - len(running))):
+                running[self.submit(call)] = number
+            if not running:
+                return
+            finished = 0.0
+            for future in wait(running, 1, FIRST_COMPLETED).done:
+                if isinstance(outcome := pickle.loads(future.result()), Exception):
+                    raise outcome
+                finished += outcome[1]
+                yield running.pop(future), outcome[0]
+            advance(self.work_done(finished))
+
+
+class Processes(Remote):
+    def __init__(self, setup: Setup, count: int) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.setup, self.count, self.counter = pickle.dumps(setup), count, context.Value("d", 0.0)
+        self.pool = ProcessPoolExecutor(count, context, start_worker, (self.counter,))
+
+    def submit(self, packed_call: bytes) -> Future[bytes]:
+        return self.pool.submit(work, self.setup, packed_call)
+
+    def room(self) -> int:
+        return self.count + 1
+
+    def work_done(self, finished: float) -> float:
+        with self.counter.get_lock():
+            amount, self.counter.value = self.counter.value, 0.0
+        return float(amount)
 
 
 @contextmanager
@@ -52,34 +121,25 @@ def limited_threads(count: int | None) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-@lru_cache(1)
-def lab_of(packed_setup: bytes) -> Lab:
-    setup: Setup = pickle.loads(packed_setup)
-    log_to_console()
-    torch.set_num_threads(setup.threads or torch.get_num_threads())
-    if setup.folder.is_dir():
-        os.chdir(setup.folder)
-    lab = Lab(setup.options, torch.device(setup.device))
-    if differing := [
-        name for name, found in identity(lab, setup.plan).items() if found != setup.identity.get(name)
-    ]:
-        raise InputError(f"a worker has other {', '.join(differing)}; give every machine the same files")
-    return lab
-
-
-def work(packed_setup: bytes, packed_task: bytes) -> bytes:
-    """Bytes both ways, or torch would pass each tensor through shared memory."""
-    try:
-        return pickle.dumps(
-            lab_of(packed_setup).run(pickle.loads(packed_task), report if _work_done else ignore)
-        )
-    except (RobustVoiceError, OSError) as error:
-        return pickle.dumps(error)
-
-
-def report(amount: float) -> None:
-    with _work_done.get_lock():
-        _work_done.value += amount
+@contextmanager
+def local_workers(models: Any, setup: Setup, count: int) -> Iterator[Workers]:
+    """`models` are this process's own, which serve if `count` is under two."""
+    keep_freed_memory()
+    with limited_threads(setup.threads):
+        if count < 2:
+            yield ThisProcess(models)
+            return
+        others, processes = set(multiprocessing.active_children()), Processes(setup, count)
+        try:
+            yield processes
+        except BrokenProcessPool as error:
+            raise RobustVoiceError(
+                "a worker died, perhaps for want of memory; rerun with fewer --workers"
+            ) from error
+        finally:
+            for worker in set(multiprocessing.active_children()) - others:
+                worker.terminate()
+            processes.pool.shutdown(cancel_futures=True)
 
 
 def start_worker(work_done: Any) -> None:
@@ -95,49 +155,29 @@ def start_worker(work_done: Any) -> None:
     threading.Thread(target=exit_with_parent, daemon=True).start()
 
 
-def gathered(
-    tasks: Iterable[Task],
-    submit: Callable[[bytes], Future[bytes]],
-    ahead: Callable[[], int],
-    poll: Callable[[], None],
-) -> Iterator[tuple[Task, Result]]:
-    """Results as they come. Only `ahead()` tasks are loaded at a time."""
-    waiting, running = iter(tasks), dict[Future[bytes], Task]()
-    while True:
-        while len(running) < ahead() and (task := next(waiting, None)):
-            running[submit(pickle.dumps(task))] = task
-        if not running:
-            return
-        for future in wait(running, 1, FIRST_COMPLETED).done:
-            if isinstance(result := pickle.loads(future.result()), Exception):
-                raise result
-            yield running.pop(future), result
-        poll()
+@lru_cache(1)
+def models_of(packed_setup: bytes) -> Any:
+    setup: Setup = pickle.loads(packed_setup)
+    log_to_console()
+    keep_freed_memory()
+    torch.set_num_threads(setup.threads or torch.get_num_threads())
+    if setup.folder.is_dir():
+        os.chdir(setup.folder)
+    return setup.load()
 
 
-def usable_cores() -> int:
-    return max(1, min(torch.get_num_threads(), free_memory(torch.device("cpu")) // WORKER_BYTES))
+def work(packed_setup: bytes, packed_call: bytes) -> bytes:
+    """In a worker: the result and the work that it reported, or an error for the user."""
+    amounts = []
 
-
-def in_processes(
-    tasks: Iterable[Task], setup: Setup, count: int, advance: Advance
-) -> Iterator[tuple[Task, Result]]:
-    context, packed = multiprocessing.get_context("spawn"), pickle.dumps(setup)
-    work_done, workers = context.Value("d", 0.0), set(multiprocessing.active_children())
-    pool = ProcessPoolExecutor(count, context, start_worker, (work_done,))
-
-    def poll() -> None:
-        with work_done.get_lock():
-            amount, work_done.value = work_done.value, 0.0
-        advance(amount)
+    def advance(amount: float) -> None:
+        amounts.append(amount)
+        if _work_done:
+            with _work_done.get_lock():
+                _work_done.value += amount
 
     try:
-        yield from gathered(tasks, lambda task: pool.submit(work, packed, task), lambda: count + 1, poll)
-    except BrokenProcessPool as error:
-        raise RobustVoiceError(
-            "a worker died, perhaps for want of memory; rerun with fewer --workers"
-        ) from error
-    finally:
-        for worker in set(multiprocessing.active_children()) - workers:
-            worker.terminate()
-        pool.shutdown(cancel_futures=True)
+        job, task = pickle.loads(packed_call)
+        return pickle.dumps((job(models_of(packed_setup), task, advance), sum(amounts)))
+    except (RobustVoiceError, OSError) as error:
+        return pickle.dumps(error)

@@ -1,14 +1,12 @@
 """Random excerpts of training speech, varied so that a few hundred speakers stand for many."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from robust.audio import RATE
-from robust.corpus import Clip
 
 
 def uniform(low: float, high: float, *shape: int) -> Tensor:
@@ -18,12 +16,6 @@ def uniform(low: float, high: float, *shape: int) -> Tensor:
 def smooth_field(rows: int, knots: tuple[int, int], size: tuple[int, int]) -> Tensor:
     """(rows, *size) of roughly standard normal values that change at the pace of the knots."""
     return F.interpolate(torch.randn(rows, 1, *knots), size, mode="bilinear", align_corners=True)[:, 0]
-
-
-def pick_clips(clips: Sequence[Clip], count: int) -> list[Clip]:
-    """Clips in proportion to their length."""
-    lengths = torch.tensor([float(len(clip.audio)) for clip in clips])
-    return [clips[index] for index in torch.multinomial(lengths, count, replacement=True).tolist()]
 
 
 def excerpt(audio: Tensor, samples: int, speed: float | None = None) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from robust.audio import RATE
 from robust.errors import needs_extra
 
-RESAMPLES = 4000
+RESAMPLES, AT_ONCE = 4000, 50
 
 
 def snr(clean: Tensor, changed: Tensor) -> float:
@@ -47,18 +47,18 @@ def predicted_mos(audio: Tensor) -> float:
     return float(quality_model()(audio[None]))
 
 
-def speaker_interval(outcomes: Sequence[bool], speakers: Sequence[str]) -> tuple[float, float]:
-    """A 95% Bayesian bootstrap interval for the share of true outcomes, resampling whole speakers.
+def speaker_interval(hits: Sequence[int], trials: Sequence[int]) -> tuple[float, float]:
+    """A 95% Bayesian bootstrap interval for the share of hits, given each speaker's. It resamples speakers.
 
     Half a speaker of each outcome is added (Jeffreys' prior), so that agreement among a few speakers
     does not read as certainty.
     """
-    _, index = np.unique(speakers, return_inverse=True)
-    trials, hits = np.bincount(index), np.bincount(index, np.asarray(outcomes, float))
-    weights = np.random.default_rng(0).dirichlet([*np.ones(len(trials)), 0.5, 0.5], RESAMPLES)
-    typical = trials.mean()
-    low, high = np.quantile(
-        weights @ [*hits, 0, typical] / (weights @ [*trials, typical, typical]), [0.025, 0.975]
+    typical, generator = np.mean(trials), np.random.default_rng(0)
+    sizes = np.array([*np.ones(len(trials)), 0.5, 0.5])
+    totals = np.array([[*hits, 0, typical], [*trials, typical, typical]]).T
+    draws = np.concatenate(
+        [generator.dirichlet(sizes, AT_ONCE) @ totals for _ in range(RESAMPLES // AT_ONCE)]
     )
-    share = float(np.mean(outcomes))
+    low, high = np.quantile(draws[:, 0] / draws[:, 1], [0.025, 0.975])
+    share = sum(hits) / sum(trials)
     return min(float(low), share), max(float(high), share)

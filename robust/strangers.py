@@ -1,14 +1,14 @@
 """Choosing another speaker's clip, as a decoy or as the words for a clone."""
 
 from collections.abc import Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from robust.audio import RATE
-from robust.corpus import Clip, Entry
+from robust.corpus import Clip, Entry, demo_entries
 from robust.errors import InputError
 from robust.noise import seed_for
 from robust.verifier import Verifier
@@ -48,3 +48,14 @@ class Strangers(Generic[Stored]):
         sentences = strangers & self.is_sentence
         choices = (sentences if sentences.any() else strangers).nonzero()
         return self.pool[int(choices[seed_for("content", seed, clip.name) % len(choices)])]
+
+
+def decoy_candidates(
+    inputs: Sequence[Stored], voices: Tensor, pool: Sequence[Entry], verifier: Verifier
+) -> Strangers[Any]:
+    """The pool, or without one the inputs, whose embeddings are `voices`, and the demo speech."""
+    if pool:
+        return Strangers(pool, verifier)
+    demo: Strangers[Entry] = Strangers(demo_entries(), verifier)
+    known: list[Any] = [*inputs, *demo.pool]
+    return Strangers(known, verifier, torch.cat([voices, demo.embeddings]))

@@ -1,9 +1,10 @@
 """Alignment and recognition with pocketsphinx, whose wheel holds an English model."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache, partial
+from typing import Any, TypeVar
 
 from pocketsphinx import Decoder
 from torch import Tensor
@@ -15,6 +16,8 @@ from robust.defenses.aligners.words import guess_pronunciation, words_of
 from robust.defenses.phones import LABELS, Alignment, Phone
 
 FRAME_RATE = 100
+REMEMBERED_CLIPS = 4096
+Found = TypeVar("Found")
 
 
 @cache
@@ -34,33 +37,60 @@ def _decode(decoder: Decoder, pcm: bytes) -> None:
     decoder.end_utt()
 
 
-_recognised: dict[bytes, str] = {}
+@lru_cache(REMEMBERED_CLIPS)
+def _known(digest: bytes) -> dict[str | None, Any]:
+    """What has been found in some audio, by transcript. A run asks about a clean clip in every cell."""
+    return {}
 
 
-def recognise(audio: Tensor) -> str:
-    """It is slow, and a run asks about one clip in every cell, so the words are remembered."""
-    decoder, pcm = _recogniser(), to_pcm16(audio)
-    if (key := hashlib.sha256(pcm).digest()) not in _recognised:
-        decoder.reinit_feat()  # or the previous clip's noise estimate carries over
-        _decode(decoder, pcm)
-        _recognised[key] = decoder.hyp().hypstr if decoder.hyp() else ""
-    return _recognised[key]
+def _remembered(find: Callable[[bytes], Found], audio: Tensor, text: str | None) -> Found:
+    pcm = to_pcm16(audio)
+    if text not in (known := _known(hashlib.sha256(pcm).digest())):
+        known[text] = find(pcm)
+    return known[text]
+
+
+def _recognised(pcm: bytes) -> str:
+    decoder = _recogniser()
+    decoder.reinit_feat()  # or the previous clip's noise estimate carries over
+    _decode(decoder, pcm)
+    return decoder.hyp().hypstr if decoder.hyp() else ""
 
 
 def with_words(clip: Clip) -> Clip:
     """The clip with its transcript, recognised if it has none."""
-    return replace(clip, text=recognise(clip.audio)) if clip.text is None else clip
+    return replace(clip, text=_remembered(_recognised, clip.audio, None)) if clip.text is None else clip
 
 
-def align(audio: Tensor, text: str) -> Alignment:
-    decoder, words, pcm = _aligner(), words_of(text), to_pcm16(audio)
-    if not words:
-        return Alignment(problem="it has no words")
+def _expecting(words: Sequence[str]) -> Decoder:
+    decoder = _aligner()
     for word in words:
         if decoder.lookup_word(word) is None:
             decoder.add_word(word, guess_pronunciation(word), False)
     decoder.reinit_feat()
     decoder.set_align_text(" ".join(words))
+    return decoder
+
+
+def timed_words(audio: Tensor, text: str) -> list[tuple[str, float]]:
+    """Each word and the second at its middle, or none if they do not fit the audio."""
+    if not (words := words_of(text)):
+        return []
+    decoder = _expecting(words)
+    _decode(decoder, to_pcm16(audio))
+    spoken = [each for each in decoder.seg() or () if each.word[0].isalpha()]
+    middles = [(each.start_frame + each.end_frame) / 2 / FRAME_RATE for each in spoken]
+    return list(zip(words, middles, strict=True)) if len(middles) == len(words) else []
+
+
+def align(audio: Tensor, text: str) -> Alignment:
+    return _remembered(partial(_aligned, words_of(text)), audio, text)
+
+
+def _aligned(words: Sequence[str], pcm: bytes) -> Alignment:
+    if not words:
+        return Alignment(problem="it has no words")
+    decoder = _expecting(words)
     try:
         _decode(decoder, pcm)
         decoder.set_alignment()

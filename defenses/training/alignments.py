@@ -5,25 +5,30 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from robust.corpus import Clip
+from robust.audio import RATE
+from robust.batching import batches
 from robust.defenses.aligners.aligner import Aligner
 from robust.defenses.phones import Phone
 from robust.errors import InputError
 from robust.files import write_text
+from robust.progress import progress_bar
+from robust.spool import Spool
 
 log = logging.getLogger(__name__)
+AT_ONCE = 600 * RATE  # MFA is slow to start
 
 
-def aligned_corpus(clips: Sequence[Clip], aligner: Aligner, cache: Path) -> dict[str, list[Phone]]:
+def aligned_corpus(clips: Spool, aligner: Aligner, cache: Path) -> dict[str, list[Phone]]:
     """Clips without a transcript get no phones, and train the unguided case."""
     if not cache.exists():
-        transcribed = [clip for clip in clips if clip.text]
-        log.info("Aligning the %d of %d clips that have transcripts", len(transcribed), len(clips))
-        found: dict[str, Sequence[Phone]] = {clip.name: [] for clip in clips}
-        for clip, (phones, problem) in zip(transcribed, aligner.align(transcribed), strict=True):
-            found[clip.name] = phones
-            if problem:
-                log.warning("%s: trains without phones: %s", clip, problem)
+        found: dict[str, Sequence[Phone]] = {clip.name: [] for clip in clips.entries}
+        with progress_bar("Aligning", sum(bool(clip.text) for clip in clips.entries)) as advance:
+            for group in batches((clip for clip in clips if clip.text), lambda clip: clip.samples, AT_ONCE):
+                for clip, (phones, problem) in zip(group, aligner.align(group), strict=True):
+                    found[clip.name] = phones
+                    if problem:
+                        log.warning("%s: trains without phones: %s", clip, problem)
+                advance(len(group))
         if not any(found.values()):
             raise InputError("no clip could be aligned, so there are no phones to learn from")
         write_text(cache, json.dumps(found))

@@ -1,6 +1,5 @@
 """Training the `compact` PhonePuRe on a corpus."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from robust.audio import RATE
-from robust.augment import excerpt, pick_clips, recolour, uniform
+from robust.augment import excerpt, recolour, uniform
 from robust.corpus import Clip
 from robust.defenses.checkpoints import build_stage1, build_stage2, stage_files
 from robust.defenses.phones import Phone, phones_at
@@ -18,6 +17,7 @@ from robust.defenses.stage2 import SpectrogramDiffusion
 from robust.defenses.training.losses import denoising_loss, purification_loss
 from robust.fitting import fit
 from robust.learners import Quick
+from robust.spool import Spool
 from robust.weights import save_weights
 
 STAGE1: dict[str, Any] = {
@@ -38,15 +38,13 @@ STEP_CHANCES = torch.tensor([0.03, 0.04, 0.83, 0.03, 0.03, 0.02, 0.01, 0.01])  #
 Stages = tuple[WaveformDiffusion, SpectrogramDiffusion]
 
 
-def pretrained(
-    clips: Sequence[Clip], out: Path, steps: int | None, seed: int, device: torch.device
-) -> Stages:
+def pretrained(clips: Spool, out: Path, steps: int | None, seed: int, device: torch.device) -> Stages:
     """Stage 1 as a plain DDPM, and an untrained stage 2."""
     torch.manual_seed(seed)
     stage1, stage2 = build_stage1(STAGE1).to(device), build_stage2(STAGE2)
 
     def batch_loss() -> Tensor:
-        speech = torch.stack([excerpt(clip.audio, SAMPLES)[0] for clip in pick_clips(clips, BATCH)])
+        speech = torch.stack([excerpt(clip.audio, SAMPLES)[0] for clip in clips.pick(BATCH)])
         # Mostly the few steps that purification uses.
         n = (torch.rand(BATCH) ** 2 * stage1.network.levels).long()
         return denoising_loss(stage1.network, recolour(speech), n)
@@ -57,7 +55,7 @@ def pretrained(
 
 def train_together(
     stages: Stages,
-    clips: Sequence[Clip],
+    clips: Spool,
     alignments: dict[str, list[Phone]],
     out: Path,
     steps: int | None,
@@ -74,7 +72,7 @@ def train_together(
         return speech, phones_at(alignments[clip.name] if torch.rand(()) > UNGUIDED_SHARE else [], seconds)
 
     def batch_loss() -> Tensor:
-        speech, phones = zip(*map(example, pick_clips(clips, BATCH)), strict=True)
+        speech, phones = zip(*map(example, clips.pick(BATCH)), strict=True)
         first = WaveformDiffusion(
             stage1.network, 1 + int(STEP_CHANCES.multinomial(1)), kept_steps=len(STEP_CHANCES)
         )

@@ -1,16 +1,15 @@
 """Training the `compact` network of WavePurifier or DualPure on a corpus."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from robust.augment import excerpt, pick_clips, recolour
-from robust.corpus import Clip
+from robust.augment import excerpt, recolour
 from robust.defenses.image_diffusion import ImagePurifier
 from robust.fitting import fit, mixed_precision
 from robust.learners import Quick
+from robust.spool import Spool
 from robust.weights import save_weights
 
 STEPS, BATCH, SAMPLES = 2000, 12, 16384
@@ -18,7 +17,7 @@ STEPS, BATCH, SAMPLES = 2000, 12, 16384
 
 def train_image_purifier(
     kind: type[ImagePurifier],
-    clips: Sequence[Clip],
+    clips: Spool,
     out: Path,
     steps: int | None,
     seed: int,
@@ -28,7 +27,7 @@ def train_image_purifier(
     purifier = kind(kind.NETWORK).to(device)
 
     def batch_loss() -> Tensor:
-        speech = torch.stack([excerpt(clip.audio, SAMPLES)[0] for clip in pick_clips(clips, BATCH)])
+        speech = torch.stack([excerpt(clip.audio, SAMPLES)[0] for clip in clips.pick(BATCH)])
         image = purifier.image(recolour(speech).to(device))
         level = torch.tensor(purifier.levels)[1 + torch.randint(kind.TRAINED_STEPS, (BATCH,))].to(device)
         noise = torch.randn(image.shape).to(device)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from robust.audio import read_audio
-from robust.corpus import Clip
 from robust.defenses.stage1 import WaveformDiffusion
 from robust.defenses.stage2 import peak_of
 from robust.errors import InputError
@@ -15,6 +14,7 @@ from robust.files import replacing
 from robust.layouts import audio_files
 from robust.noise import Noise, generator_for, seed_for
 from robust.progress import progress_bar
+from robust.spool import Spool
 
 SNRS = (0, 5, 10, 15, float("inf"))
 STAGE1_STEPS = 5
@@ -47,7 +47,7 @@ def mixed(speech: Tensor, noises: Sequence[Tensor], generator: torch.Generator) 
 
 @torch.no_grad()
 def purified_pairs(
-    clips: Sequence[Clip], noises: Sequence[Tensor], stage1: WaveformDiffusion, folder: Path, seed: int
+    clips: Spool, noises: Sequence[Tensor], stage1: WaveformDiffusion, folder: Path, seed: int
 ) -> list[Path]:
     """A file for each clip with its clean and purified speech, divided by the latter's peak."""
     stage1 = WaveformDiffusion(stage1.network, STAGE1_STEPS, stage1.chunk)

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from robust.audio import RATE
 from robust.augment import uniform
-from robust.corpus import Clip
 from robust.defenses.checkpoints import PAPER_STAGE1, PAPER_STAGE2, build_stage1, build_stage2, stage_files
 from robust.defenses.phones import Phone
 from robust.defenses.spectrogram import Spectrogram
@@ -21,6 +20,7 @@ from robust.defenses.training.phoneme_table import phoneme_table
 from robust.fitting import fit
 from robust.learners import Averaged, Plain
 from robust.noise import generator_for
+from robust.spool import Spool
 from robust.weights import load_weights, save_weights
 
 STAGE1_STEPS, STAGE1_BATCH = 1_000_000, 2
@@ -38,9 +38,7 @@ def random_start(length: int, size: int) -> int:
     return int(torch.randint(length - size + 1, ())) if length >= size else (length - size) // 2
 
 
-def train_stage1(
-    clips: Sequence[Clip], out: Path, steps: int | None, seed: int, device: torch.device
-) -> None:
+def train_stage1(clips: Spool, out: Path, steps: int | None, seed: int, device: torch.device) -> None:
     torch.manual_seed(seed)
     stage = build_stage1(PAPER_STAGE1).to(device)
 
@@ -56,7 +54,7 @@ def train_stage1(
 
 
 def train_stage2(
-    clips: Sequence[Clip],
+    clips: Spool,
     alignments: dict[str, list[Phone]],
     noises: Sequence[Tensor],
     out: Path,

@@ -1,20 +1,19 @@
 """The paper's table of each phone's typical spectrum."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from robust.corpus import Clip
 from robust.defenses.phones import Phone, frame_durations, plain_label
 from robust.defenses.spectrogram import BINS, Spectrogram
 from robust.defenses.stage2 import peak_of
 from robust.spectra import power
+from robust.spool import Spool
 
 
 def phoneme_table(
-    clips: Sequence[Clip], alignments: dict[str, list[Phone]], spectrogram: Spectrogram
+    clips: Spool, alignments: dict[str, list[Phone]], spectrogram: Spectrogram
 ) -> tuple[list[str], Tensor]:
     """Labels, and for each the mean over its occurrences of their median magnitudes, to one decimal."""
     totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros(BINS, dtype=torch.float64))

@@ -8,15 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from robust.audio import RATE
-from robust.augment import excerpt, pick_clips, recolour, smooth_field, uniform
+from robust.augment import excerpt, recolour, smooth_field, uniform
 from robust.cloners.network import LEVEL, OUTLINE, ConverterNetwork, cepstra, log_mel
 from robust.cloners.pitch import track_pitch
 from robust.cloners.vocoder import BANDS, Vocoder, resulting_mel
-from robust.corpus import Clip
+from robust.corpus import Clip, Entry
 from robust.errors import InputError
 from robust.fitting import fit, mixed_precision
 from robust.learners import Quick
 from robust.spectra import MEL_HOP
+from robust.spool import Spool
 from robust.weights import save_weights
 
 STEPS, BATCH = 3600, 12
@@ -54,15 +55,15 @@ def conversion_loss(network: ConverterNetwork, target: Tensor, labels: Tensor, r
     return (resulting_mel(envelopes, sources) - wanted).abs().mean() + mistakes.mean()
 
 
-def long_clips(clips: Sequence[Clip], source: Path) -> list[Clip]:
+def long_clips(clips: Sequence[Entry], source: Path) -> list[Entry]:
     """Those that hold a target and a reference without overlap."""
-    if usable := [clip for clip in clips if len(clip.audio) >= MIN_SECONDS * RATE]:
+    if usable := [clip for clip in clips if clip.samples >= MIN_SECONDS * RATE]:
         return usable
     raise InputError(f"{source}: training the cloner needs clips of {MIN_SECONDS} s or more")
 
 
 def train_converter(
-    clips: Sequence[Clip],
+    clips: Spool,
     labels: PhoneLabels,
     phone_count: int,
     out: Path,
@@ -81,7 +82,7 @@ def train_converter(
         return speech, labels(clip, torch.linspace(start, end, samples // MEL_HOP + 1) / RATE)
 
     def batch_loss() -> Tensor:
-        rows, phones = zip(*map(example, pick_clips(clips, BATCH)), strict=True)
+        rows, phones = zip(*map(example, clips.pick(BATCH)), strict=True)
         speech = recolour(torch.stack(rows)).to(device)
         target, reference = speech.split([TARGET_SAMPLES, REFERENCE_SAMPLES], 1)
         gain = LEVEL / reference.std(1, keepdim=True).clamp_min(1e-4)

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robust.augment import excerpt, recolour, uniform
-from robust.corpus import Clip
 from robust.encoders.stand_in import WEIGHTS, StandIn
 from robust.fitting import fit, mixed_precision
 from robust.learners import Quick
+from robust.spool import Spool
 from robust.weights import save_weights
 
 NETWORK: dict[str, Any] = {"channels": 32, "width": 192, "dilations": [1, 2, 3, 4], "size": 192}
@@ -38,12 +37,10 @@ def in_a_room(audio: Tensor) -> Tensor:
     )
 
 
-def train_encoder(
-    clips: Sequence[Clip], out: Path, steps: int | None, seed: int, device: torch.device
-) -> None:
-    heard = Counter(clip.speaker for clip in clips)
+def train_encoder(clips: Spool, out: Path, steps: int | None, seed: int, device: torch.device) -> None:
+    heard = Counter(clip.speaker for clip in clips.entries)
     speakers = {speaker: index for index, speaker in enumerate(heard)}
-    chances = torch.tensor([heard[clip.speaker] ** -0.5 for clip in clips])
+    chances = torch.tensor([heard[clip.speaker] ** -0.5 for clip in clips.entries])
     torch.manual_seed(seed)
     encoder, classes = StandIn(**NETWORK), nn.Embedding(len(speakers) * len(SPEEDS), NETWORK["size"])
     nn.init.normal_(classes.weight, std=0.05)

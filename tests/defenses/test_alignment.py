@@ -26,7 +26,7 @@ def test_alignment_follows_the_words_and_forgets_earlier_clips(clip, demo):
     first = align(clip.audio, clip.text)
     align(demo[0].audio, demo[0].text)
     assert [phone.label for phone in first.phones if phone.label != "sil"][:3] == ["HH", "IY", "W"]
-    assert align(clip.audio, clip.text) == first
+    assert align(clip.audio, f"{clip.text}!") == first  # another text, so not from memory
 
 
 def test_unknown_words_are_sounded_out(clip):

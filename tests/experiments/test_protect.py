@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from robust.__main__ import main
-from robust.adaptive.recordings import fades, spans
+from robust.adaptive.segments import fades, spans
 from robust.audio import RATE, resampled
 from robust.corpus import Clip
 from robust.noise import Noise

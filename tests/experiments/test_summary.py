@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from robust.experiments.soundness import warnings_for
-from robust.experiments.summary import CONDITION, separation, summarise, unclonable, with_counted
+from robust.experiments.summary import CONDITION, summarise, unclonable, with_counted
 
 
 def attempt(purifier, clip, accepted, verifier="ge2e"):
@@ -14,7 +14,7 @@ def test_summary_counts_each_verifiers_clonable_clips_and_the_best_draw():
     clean = [attempt("none", clip, accepted) for clip, accepted in zip("abc", (1, 1, 0), strict=True)]
     rows = [attempt("phonepure", *pair) for pair in zip("aabbcc", (0, 1, 0, 0, 1, 1), strict=True)]
     rows += [attempt("none", clip, 0, verifier) for verifier in ("ge2e", "ecapa") for clip in "abc"]
-    purified, plain, other = summarise(with_counted(rows, unclonable(clean)))
+    purified, plain, other = summarise([with_counted(rows, unclonable(clean))])
     keys = ("dsva", "dsva_any_draw", "clips", "clips_left_out", "voice_match")
     assert [purified[key] for key in keys] == [0.25, 0.5, 2, 1, 1]
     assert (plain["dsva"], plain["dsva_worst_purifier"]) == (0, 0.25)
@@ -26,9 +26,11 @@ def test_separation_is_the_mean_distance_between_speakers():
     voices /= np.linalg.norm(voices, axis=1, keepdims=True)
     pairs = [1 - voices[i] @ voices[j] for i in range(5) for j in range(5) if speakers[i] != speakers[j]]
     rows = [
-        {"speaker": speaker, "voice": list(voice)} for speaker, voice in zip(speakers, voices, strict=True)
+        attempt("none", str(clip), 1) | {"speaker": speaker, "voice": list(voice), "counted": 1}
+        for clip, (speaker, voice) in enumerate(zip(speakers, voices, strict=True))
     ]
-    assert separation(rows) == pytest.approx(np.mean(pairs))
+    (summary,) = summarise([rows[:1], rows[1:]])
+    assert summary["separation"] == pytest.approx(np.mean(pairs))
 
 
 def condition(method, dsva, **budget):

@@ -15,13 +15,12 @@ def test_stoi_is_absent_rather_than_invented(clip):
 
 
 def test_unanimous_speakers_give_jeffreys_interval():
-    low, high = speaker_interval([False] * 15, list("abcdefghijklmno"))
+    low, high = speaker_interval([0] * 15, [1] * 15)
     assert low == 0
     assert high == pytest.approx(0.152, abs=0.015)
 
 
 def test_repeating_a_speakers_clips_adds_no_certainty():
-    outcomes, speakers = [True, False, True, False], list("abcd")
-    once = speaker_interval(outcomes, speakers)
-    assert speaker_interval(outcomes * 20, speakers * 20) == pytest.approx(once)
+    once = speaker_interval([1, 0, 1, 0], [1] * 4)
+    assert speaker_interval([20, 0, 20, 0], [20] * 4) == pytest.approx(once)
     assert once[0] < 0.2 < 0.8 < once[1]
