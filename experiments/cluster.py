@@ -47,12 +47,14 @@ def connected(address: str, device: str | None) -> Iterator[Cluster]:
     """`address` is a cluster's, or "local" for one that lasts as long as the command."""
     if address == "local":
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # so that it listens on loopback only
+    else:
+        os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "1")  # each waits 40 s for a dead cluster
     with needs_extra("ray"):
         import ray
 
     try:
         ray.init(address, include_dashboard=False, logging_level=logging.WARNING)
-    except (ConnectionError, ValueError) as error:
+    except (ConnectionError, ImportError, ValueError) as error:
         raise InputError(f"--ray {address}: cannot connect ({error})") from error
     try:
         yield Cluster(ray, device)

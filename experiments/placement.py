@@ -21,7 +21,7 @@ from robust.devices import free_memory
 from robust.experiments.workers import Setup, Workers, local_workers
 
 # Roughly the seconds that one core takes for a second of audio.
-ENCODER_COST, ATTEMPT_COST = 0.005, 0.045
+ENCODER_COST, ALIGNMENT_COST, PURIFICATION_COST, ATTEMPT_COST = 0.005, 0.04, 0.025, 0.045
 DRAW_COST = {"none": 0, "bpda": 0.015, "surrogate": 0.025, "exact": 0.035}
 WORTH_A_PROCESS = 8 * RATE  # in cost times samples: about twice what starting one takes
 WORKER_BYTES = 3_000_000_000

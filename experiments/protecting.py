@@ -23,7 +23,14 @@ from robust.experiments.formats import Table, figure, print_table
 from robust.experiments.open_recording import OpenRecording
 from robust.experiments.options import BUDGETS, mfa_options
 from robust.experiments.outputs import Outputs
-from robust.experiments.placement import ATTEMPT_COST, is_light, step_cost, task_samples, workers_for_files
+from robust.experiments.placement import (
+    ALIGNMENT_COST,
+    ATTEMPT_COST,
+    is_light,
+    step_cost,
+    task_samples,
+    workers_for_files,
+)
 from robust.experiments.scoring import Row
 from robust.experiments.workers import Workers
 from robust.layouts import Transcripts, named_files, speaker_of
@@ -105,7 +112,8 @@ def protect(options: Namespace) -> None:
 
     device, total = models.protector.device, sum(samples.values())
     size, light = task_samples(device, models.purifier), is_light(device, [models.purifier], options.encoder)
-    cost = settings.total_steps * step_cost(settings.gradient, settings.eot) + (1 + 2 * DRAWS) * ATTEMPT_COST
+    cost = settings.total_steps * step_cost(settings.gradient, settings.eot)
+    cost += 2 * ALIGNMENT_COST + (1 + 2 * DRAWS) * ATTEMPT_COST
     tasks = sum(-(-count // size) for count in samples.values())
     groups = batches(files, samples.__getitem__, OPEN_PER_CORE * (options.workers or torch.get_num_threads()))
     facts, lines = recorded(settings, options, models.weights), []

@@ -11,7 +11,13 @@ from robust.defenses.catalog import Purifiers
 from robust.devices import choose_device
 from robust.experiments.options import mfa_options
 from robust.experiments.outputs import Outputs
-from robust.experiments.placement import ATTEMPT_COST, is_light, task_samples, workers_for_files
+from robust.experiments.placement import (
+    ALIGNMENT_COST,
+    PURIFICATION_COST,
+    is_light,
+    task_samples,
+    workers_for_files,
+)
 from robust.progress import Advance, progress_bar
 
 
@@ -36,7 +42,10 @@ def purify(options: Namespace) -> None:
     load, samples = partial(Purifying, options), sum(clip.samples for clip in clips)
     models = load()
     tasks = list(batches(clips, lambda clip: clip.samples, task_samples(models.device, models.purifier)))
-    light, cost = is_light(models.device, [models.purifier], []), 1.5 * ATTEMPT_COST * samples
+    light, cost = (
+        is_light(models.device, [models.purifier], []),
+        (ALIGNMENT_COST + PURIFICATION_COST) * samples,
+    )
     with (
         workers_for_files(models, load, options.workers, light, cost, len(tasks)) as workers,
         progress_bar("Purifying", samples) as advance,

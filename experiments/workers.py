@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,6 +13,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -100,7 +102,12 @@ class Processes(Remote):
         self.pool = ProcessPoolExecutor(count, context, start_worker, (self.counter,))
 
     def submit(self, packed_call: bytes) -> Future[bytes]:
-        return self.pool.submit(work, self.setup, packed_call)
+        # A worker that starts here would run a user's script again, and it needs nothing from it.
+        script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        try:
+            return self.pool.submit(work, self.setup, packed_call)
+        finally:
+            sys.modules["__main__"] = script
 
     def room(self) -> int:
         return self.count + 1

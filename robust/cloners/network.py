@@ -15,6 +15,7 @@ from robust.spectra import mel_power
 CEPSTRA = 24
 OUTLINE = 12  # the cepstra that reach the decoder: enough for words, too few for a voice
 LEVEL = 0.05  # of the audio that the network hears
+MAX_PAIRS = 500_000  # of a content and a reference frame, attended to at once: more would leave the cache
 
 
 def log_mel(audio: Tensor) -> Tensor:
@@ -67,16 +68,24 @@ class Lookup(nn.Module):
 
     def forward(self, h: Tensor, phones: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
         """The updated state, and a blend of the reference's own spectra for the output to start from."""
-        parts = (
-            self.query(self.norm(h)) + self.phone(phones),
-            self.key(memory.features) + self.phone(memory.phones),
-            self.value(memory.features),
+        key, value = (
+            self.by_head(self.key(memory.features) + self.phone(memory.phones)),
+            self.by_head(self.value(memory.features)),
         )
-        query, key, value = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)
-        attention = (query @ key.transpose(2, 3) * query.shape[3] ** -0.5).softmax(3)
-        h = h + self.out((attention.to(value.dtype) @ value).transpose(1, 2).flatten(2))
-        trust = (self.trust(self.norm(h)) - 2).sigmoid().transpose(1, 2).unsqueeze(3)
-        return h, (trust * attention).sum(1) @ memory.spectra
+
+        def looked_up(h: Tensor, phones: Tensor) -> tuple[Tensor, Tensor]:
+            query = self.by_head(self.query(self.norm(h)) + self.phone(phones))
+            attention = (query @ key.transpose(2, 3)).mul_(query.shape[3] ** -0.5).softmax(3)
+            h = h + self.out((attention.to(value.dtype) @ value).transpose(1, 2).flatten(2))
+            trust = (self.trust(self.norm(h)) - 2).sigmoid().transpose(1, 2).unsqueeze(3)
+            return h, (trust * attention).sum(1) @ memory.spectra
+
+        frames = max(1, MAX_PAIRS // key.shape[2])
+        states, blends = zip(*map(looked_up, h.split(frames, 1), phones.split(frames, 1)), strict=True)
+        return torch.cat(states, 1), torch.cat(blends, 1)
+
+    def by_head(self, frames: Tensor) -> Tensor:
+        return frames.unflatten(2, (self.heads, -1)).transpose(1, 2)
 
 
 class ConverterNetwork(nn.Module):

@@ -79,6 +79,26 @@ def test_ray_outlives_a_worker(finished, data, tmp_path):
     assert contents(tmp_path) == contents(finished)
 
 
+@pytest.fixture
+def two_nodes(monkeypatch):
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # loopback only
+    cluster = pytest.importorskip("ray.cluster_utils").Cluster()
+    try:
+        yield cluster, [cluster.add_node(num_cpus=1, object_store_memory=10**8) for _ in range(2)]
+    finally:
+        cluster.shutdown()
+
+
+def test_a_running_cluster_outlives_a_node(finished, data, tmp_path, two_nodes):
+    cluster, (_, second) = two_nodes
+    process = started(sweep(data, tmp_path, "--ray", cluster.address))
+    wait_for_a_result(process, tmp_path)
+    cluster.remove_node(second, allow_graceful=False)
+    errors = process.communicate()[1]
+    assert process.returncode == 0, errors
+    assert contents(tmp_path) == contents(finished)
+
+
 def is_working(process):
     try:
         return process.cmdline()[:1] == ["ray::work"]

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+from robust.cloners import network
 from robust.cloners.pitch import track_pitch
 from robust.cloners.vocoder import pulse_train
 
@@ -25,3 +26,12 @@ def test_clone_has_the_references_voice_and_the_contents_length(cloner, verifier
 def test_a_reference_without_a_voice_gives_finite_audio(cloner, clip):
     hiss = 0.01 * torch.randn(16000, generator=torch.Generator().manual_seed(0))
     assert cloner.convert([hiss, 0 * hiss], clip.audio).abs().max() <= 1
+
+
+def test_attending_in_pieces_changes_nothing(monkeypatch):
+    torch.manual_seed(0)
+    lookup, content = network.Lookup(16, 5), (torch.randn(2, 30, 16), torch.rand(2, 30, 5))
+    memory = network.Memory(torch.randn(2, 20, 16), torch.rand(2, 20, 5), torch.randn(2, 20, 80))
+    whole = lookup(*content, memory)
+    monkeypatch.setattr(network, "MAX_PAIRS", 7 * 20)
+    torch.testing.assert_close(lookup(*content, memory), whole)
