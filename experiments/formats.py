@@ -2,6 +2,7 @@
 
 import csv
 import re
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 from robust.files import replacing
 
+HEADING_WIDTH = 15
 LATEX_SPECIALS = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
@@ -59,20 +61,26 @@ def print_table(table: Table) -> None:
 
 
 def latex(table: Table) -> str:
-    """It needs the booktabs package."""
+    """It needs the booktabs package. With graphicx, a wide table shrinks to the line."""
 
     def escaped(text: str) -> str:
         return printable(text).translate(str.maketrans(LATEX_SPECIALS))
 
-    header, *lines = (" & ".join(map(escaped, line)) + r" \\" for line in [table.header, *table.lines])
+    def stacked(heading: str) -> str:
+        lines = textwrap.wrap(heading, HEADING_WIDTH, break_long_words=False, break_on_hyphens=False)
+        return r"\shortstack{" + r"\\".join(map(escaped, lines)) + "}"
+
+    rows = [map(stacked, table.header), *(map(escaped, line) for line in table.lines)]
+    header, *lines = (" & ".join(row) + r" \\" for row in rows)
     return "\n".join(
         [
             r"\begin{table}",
-            r"\centering",
+            r"\centering\small\setlength{\tabcolsep}{4pt}\providecommand{\resizebox}[3]{#3}",
             rf"\caption{{{escaped(' '.join([f'{table.title}.', *table.notes]))}}}",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}",
             *(r"\toprule", header, r"\midrule", *lines, r"\bottomrule"),
-            r"\end{tabular}",
+            r"\end{tabular}}",
             "\\end{table}\n",
         ]
     )

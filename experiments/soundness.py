@@ -21,8 +21,11 @@ def warnings_for(summary: Sequence[Row], curves: Curves) -> list[str]:
         if row["purifier"] == row["against"] and row["verifier"] in (row["encoders"] or "").split()
     ]
     found = [*unconverged(summary, curves), *matched_by_noise(aimed, rows), *worse_with_more(aimed)]
-    if summary and not rows:
-        found.append("No clean clone is accepted, so there is nothing for a protection to prevent.")
+    found += [
+        f"{verifier} accepts no clean clone by {cloner}, so there is nothing for a protection to prevent."
+        for cloner, verifier in grouped(summary, JUDGES)
+        if (cloner, verifier) not in grouped(rows, JUDGES)
+    ]
     return list(dict.fromkeys(found))
 
 

@@ -45,6 +45,8 @@ def notes(rows: Sequence[Row]) -> list[str]:
 
 
 def interval(row: Row) -> str:
+    if row["dsva"] is None:
+        return "-"
     return f"{figure(row['dsva'])} ({figure(row['dsva_low'])}-{figure(row['dsva_high'])})"
 
 

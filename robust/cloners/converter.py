@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
 from robust.cloners.cloner import Cloner, Content
 from robust.cloners.detail import smoothed, with_detail
@@ -19,8 +21,9 @@ from robust.noise import generator_for
 from robust.weights import load_weights
 
 WEIGHTS = Path(__file__).parent / "weights" / "converter.safetensors"
-FIT_STEPS, FIT_RATE = 4, 0.025
-FIT_SOUNDS, FIT_RIPPLES = 4, 24
+FIT_STEPS, FIT_SOUNDS, FIT_RIPPLES = 4, 4, 24
+FIT_ADAM: dict[str, Any] = {"lr": 0.025, "beta1": 0.5, "beta2": 0.9, "eps": 1e-8}
+FIT_ADAM |= {"weight_decay": 0, "amsgrad": False, "maximize": False}
 
 
 def level_of(audio: Tensor) -> Tensor:
@@ -84,14 +87,15 @@ class Converter(Cloner):
         sounds = F.pad(0.5 * outline[..., :FIT_SOUNDS].clamp(-2, 2), (1, 0), value=1)
         ripples = cosine_basis(FIT_RIPPLES, self.device)
         weights = nn.Parameter(torch.zeros(len(voices), FIT_SOUNDS + 1, FIT_RIPPLES, device=self.device))
-        adam = torch.optim.Adam([weights], FIT_RATE, betas=(0.5, 0.9))
+        # The Adam class would import torch's compiler, which takes longer than cloning a short clip.
+        mean, square, count = torch.zeros_like(weights), torch.zeros_like(weights), torch.tensor(0.0)
 
         def render() -> Tensor:
             return vocoder.render(envelopes + (sounds @ weights @ ripples).unsqueeze(1))
 
         for _ in range(FIT_STEPS):
             with torch.enable_grad():
-                (-F.cosine_similarity(self.ear(render().unbind()), voices).sum()).backward()
-            adam.step()
-            adam.zero_grad()
+                loss = -F.cosine_similarity(self.ear(render().unbind()), voices).sum()
+            (gradient,) = torch.autograd.grad(loss, weights)
+            adam([weights], [gradient], [mean], [square], [], [count], **FIT_ADAM)
         return render()

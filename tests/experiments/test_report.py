@@ -1,4 +1,5 @@
 import shutil
+import subprocess
 
 import pytest
 from runs import AWKWARD, table
@@ -37,6 +38,22 @@ def test_tables_are_saved_as_csv_and_latex(finished):
     dsva = [float(row["dsva"]) for row in table(finished / "summary.csv") if row["purifier"] == "none"]
     assert [float(row["dSVA: no purifier"]) for row in table(saved)] == pytest.approx(dsva, abs=0.005)
     assert r"(95\% interval)" in tex.read_text()
+
+
+@pytest.mark.parametrize("packages", ["booktabs", "booktabs,graphicx"])
+def test_tables_compile_and_with_graphicx_fit_the_page(finished, tmp_path, packages):
+    if not shutil.which("pdflatex"):
+        pytest.skip("needs pdflatex on the PATH")
+    awkward = latex(Table(AWKWARD, ["[a] ^~", "* b"], [["[x] \\y", AWKWARD]], ["100%"]))
+    body = awkward + next(finished.glob("tables/*.tex")).read_text()
+    (tmp_path / "a.tex").write_text(
+        rf"\documentclass{{article}}\usepackage{{{packages}}}\begin{{document}}{body}\end{{document}}"
+    )
+    done = subprocess.run(
+        ["pdflatex", "-halt-on-error", "a.tex"], cwd=tmp_path, capture_output=True, input=b""
+    )
+    assert done.returncode == 0, done.stdout
+    assert b"Overfull" not in done.stdout or "graphicx" not in packages
 
 
 def test_names_stay_text_in_a_spreadsheet():

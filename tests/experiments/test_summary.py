@@ -54,6 +54,7 @@ SOUND = [
 @pytest.mark.parametrize(
     ("summary", "curve", "warning"),
     [
+        ([*SOUND, {**SOUND[0], "cloner": "mute", "dsva": None}], [], "accepts no clean clone by mute"),
         (SOUND, np.linspace(1, 0.2, 40), "has not converged"),
         ([condition("noise", 0.1, eps=0.01), *SOUND[1:]], [], "noise of that budget does as well"),
         ([*SOUND[:2], condition("ours", 0.7, eps=0.01)], [], "does worse than eps 0.005"),
