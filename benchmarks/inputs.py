@@ -17,9 +17,9 @@ SIZES = {"2 s": (1, 2), "6 s": (1, 6), "60 s": (1, 60), "75 clips": (75, 2), "75
 
 
 def short_clips(corpus: Sequence[Clip], samples: int) -> Iterator[Clip]:
-    """From each clip in turn, and then again half a second later."""
+    """From each clip in turn, and then again a tenth of a second later, so that no two are alike."""
     cutters = list(map(Cutter, corpus))
-    for start in range(RATE // 2, max(clip.samples for clip in corpus), RATE // 2):
+    for start in range(RATE // 2, max(clip.samples for clip in corpus), RATE // 10):
         parts = (cutter.part(slice(start, start + samples)) for cutter in cutters)
         yield from (part for part in parts if part.samples == samples and part.text)
 

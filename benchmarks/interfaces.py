@@ -31,13 +31,13 @@ INTERFACES = {
 
 
 def measured(arguments: list[str], folder: Path) -> str:
-    """The wall time from launch to exit, and the peak of the memory of all its processes together."""
+    """The wall time from launch to exit, and the most memory that any one of its processes held."""
     start, peak, log = time.perf_counter(), 0, folder / "log"
     with log.open("w") as output:
         process = psutil.Popen([sys.executable, *arguments], cwd=folder, stdout=output, stderr=output)
         while process.poll() is None:
             with suppress(psutil.NoSuchProcess):
-                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children()]))
+                peak = max(peak, *(each.memory_info().rss for each in [process, *process.children()]))
             time.sleep(0.05)
     if process.returncode:
         raise subprocess.SubprocessError(log.read_text())

@@ -23,7 +23,7 @@ from robust.experiments.workers import Setup, Workers, local_workers
 # Roughly the seconds that one core takes for a second of audio.
 ENCODER_COST, ALIGNMENT_COST, PURIFICATION_COST, ATTEMPT_COST = 0.005, 0.04, 0.025, 0.045
 DRAW_COST = {"none": 0, "bpda": 0.015, "surrogate": 0.025, "exact": 0.035}
-WORTH_A_PROCESS = 8 * RATE  # in cost times samples: about twice what starting one takes
+WORTH_A_PROCESS = 5 * RATE  # in cost times samples: a little more than starting one takes
 WORKER_BYTES = 3_000_000_000
 LIGHT_MODELS = {"converter", "ge2e", "standin"}
 # Fixed, since rounding depends on which clips share a batch.
