@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pocketsphinx import Decoder
 from torch import Tensor
@@ -18,6 +18,12 @@ from robust.defenses.phones import LABELS, Alignment, Phone
 FRAME_RATE = 100
 REMEMBERED_CLIPS = 4096
 Found = TypeVar("Found")
+
+
+class TimedWord(NamedTuple):
+    text: str
+    start: float
+    end: float
 
 
 @cache
@@ -72,15 +78,19 @@ def _expecting(words: Sequence[str]) -> Decoder:
     return decoder
 
 
-def timed_words(audio: Tensor, text: str) -> list[tuple[str, float]]:
-    """Each word and the second at its middle, or none if they do not fit the audio."""
+def timed_words(audio: Tensor, text: str) -> list[TimedWord]:
+    """Each word with its times, or none if they do not fit the audio."""
     if not (words := words_of(text)):
         return []
     decoder = _expecting(words)
     _decode(decoder, to_pcm16(audio))
     spoken = [each for each in decoder.seg() or () if each.word[0].isalpha()]
-    middles = [(each.start_frame + each.end_frame) / 2 / FRAME_RATE for each in spoken]
-    return list(zip(words, middles, strict=True)) if len(middles) == len(words) else []
+    if len(spoken) != len(words):
+        return []
+    return [
+        TimedWord(word, each.start_frame / FRAME_RATE, each.end_frame / FRAME_RATE)
+        for word, each in zip(words, spoken, strict=True)
+    ]
 
 
 def align(audio: Tensor, text: str) -> Alignment:

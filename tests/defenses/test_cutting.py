@@ -20,3 +20,10 @@ def test_parts_keep_their_own_words(demo):
 def test_parts_of_a_clip_whose_transcript_does_not_fit_have_none(clip):
     for text in (None, "...", 40 * f"{clip.text} "):
         assert Cutter(replace(clip, text=text)).part(slice(0, RATE)).text is None
+
+
+def test_a_word_that_is_cut_short_is_left_out(clip):
+    cutter = Cutter(clip)
+    first, *middle, last = cutter.words
+    span = slice(int((first.start + 0.02) * RATE), int((last.end - 0.02) * RATE))
+    assert cutter.part(span).text.split() == [word.text for word in middle]
