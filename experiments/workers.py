@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 import threading
 from abc import ABC, abstractmethod
@@ -152,6 +153,7 @@ def local_workers(models: Any, setup: Setup, count: int) -> Iterator[Workers]:
 def start_worker(work_done: Any) -> None:
     global _work_done
     _work_done = work_done
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to report, and it ends its workers
 
     def exit_with_parent() -> None:
         parent = multiprocessing.parent_process()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from io import BufferedRandom
+from io import FileIO
 from itertools import accumulate
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -15,7 +15,7 @@ SAMPLE_BYTES = 4
 
 
 class Spool:
-    def __init__(self, entries: Sequence[Entry], file: BufferedRandom) -> None:
+    def __init__(self, entries: Sequence[Entry], file: FileIO) -> None:
         self.entries, self.file = entries, file
         self.lengths = torch.tensor([float(entry.samples) for entry in entries])
         self.starts = list(accumulate((SAMPLE_BYTES * entry.samples for entry in entries), initial=0))
@@ -41,10 +41,12 @@ class Spool:
 @contextmanager
 def spooled(entries: Sequence[Entry], folder: Path) -> Iterator[Spool]:
     """The file has no name in `folder`, so even a kill leaves nothing behind."""
-    with TemporaryFile(dir=folder) as file:
+    with TemporaryFile(dir=folder, buffering=0) as file:
         try:
-            file.writelines(entry.load().audio.numpy().tobytes() for entry in entries)
-            file.flush()
+            for entry in entries:
+                samples = memoryview(entry.load().audio.numpy().tobytes())
+                while samples:  # a buffer would raise a full disk's error again as the file closes
+                    samples = samples[file.write(samples) :]
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(folder)) from error
         yield Spool(entries, file)
