@@ -83,7 +83,8 @@ def test_reading_a_run_holds_a_few_clips_rows_at_a_time(run):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         assert first["clips"] + first["clips_left_out"] == stored["clips_in_cell"]
-    assert peaks[1] < 1.5 * peaks[0]
+    # Rows take more room in memory than as text, so keeping them would exceed this many times over.
+    assert peaks[1] - peaks[0] < 90 * len(json.dumps(part)) / 3
 
 
 def test_ray_outlives_a_worker(finished, data, tmp_path):
