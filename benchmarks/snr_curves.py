@@ -21,7 +21,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "adaptive": {"eot": 1},
     "attackvc": {"gradient": "none"},
     "antifake": {"gradient": "none", "steps": 100},
-    "voiceguard": {"gradient": "none", "steps": 40},
+    "voiceguard": {"gradient": "none", "steps": 100},
 }
 
 
