@@ -251,20 +251,22 @@ Guides = Mapping[Mixture, Sequence[tuple[Tensor, str | None]]]
 """The guidance of each mix, and why it is poor if so."""
 
 
-def attempts_for(settings: Settings, has_others: bool = False) -> list[Settings]:
+def attempts_for(settings: Settings) -> list[Settings]:
     """With no budget, a method searches its SNRs, or else keeps its own budget."""
     if (method := settings.recipe).shared_by:
         raise InputError(
             f"method {method.name}: shares a perturbation, but each segment and channel of a recording is "
             "protected apart; use Protector.protect or Protector.fit on clips, or a sweep"
         )
-    method = method.for_segments() if has_others else method
     searched = () if settings.given_budgets else method.searched_snrs
     return [replace(settings, snr=snr) for snr in searched] or [settings]
 
 
 def protect_segments(protector: Protector, segments: Segments, advance: Advance) -> list[Change]:
-    first, *_ = attempts = attempts_for(segments.settings, segments.has_others)
+    settings = segments.settings
+    if segments.has_others and (method := settings.recipe.for_segments()) is not settings.recipe:
+        settings = replace(settings, method=method)
+    first, *_ = attempts = attempts_for(settings)
     # Only the user knows how a kind of their own scales with the level.
     fixed = first.budget if first.given_budgets or first.budget.allowance else None
     by_segment = [mixtures(clip, fixed) for clip in segments.clips]
@@ -307,13 +309,11 @@ def protect_mixtures(
     protector: Protector, guides: Guides, segments: Segments, advance: Advance
 ) -> list[Perturbed]:
     """The loss is taken of the mixes, each with its guidance, and its gradient goes back to the tracks."""
-    _, settings, decoy, rate, has_others = segments
+    settings, decoy, rate = segments.settings, segments.decoy, segments.rate
     tracks = [track for mixture in guides for track in mixture.tracks]
     mixes = [replace(mix, name=keyed(mix, i)) for mixture in guides for i, mix in enumerate(mixture.mixes)]
     track_counts, mix_counts = [len(m.tracks) for m in guides], [len(m.mixes) for m in guides]
     objective, device = protector.objective(settings), protector.device
-    if has_others:
-        objective = replace(objective, method=objective.method.for_segments())
     turns = [
         [Mixer(weights.to(device), offsets.to(device), level) for weights, offsets, level in mixers]
         for mixers in zip(*(mixture.mixers for mixture in guides), strict=True)

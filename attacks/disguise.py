@@ -72,18 +72,15 @@ class Adam:
 
 @dataclass(frozen=True)
 class StrangerLoss:
-    """`stranger` and `threshold` are the encoder's, by which its cosines are moved to GE2E's scale."""
+    """`stranger` is a cosine of the encoder's, and `slope` moves a distance from it to GE2E's scale."""
 
     aim: str = "purified"
     stranger: float = STRANGER
-    threshold: float = GE2E_THRESHOLD
-    held: float = STRANGER
+    slope: float = 1
 
     def __call__(self, embeddings: Tensor, owner: Tensor, decoy: Tensor | None) -> Tensor:
-        slope = (GE2E_THRESHOLD - STRANGER) / max(self.threshold - self.stranger, 0.01)
-        excess = slope * (F.cosine_similarity(embeddings, owner) - self.stranger)
-        pull = 0 if decoy is None else -slope * F.cosine_similarity(embeddings, decoy)
-        excess = excess + (STRANGER - self.held)
+        excess = self.slope * (F.cosine_similarity(embeddings, owner) - self.stranger)
+        pull = 0 if decoy is None else -self.slope * F.cosine_similarity(embeddings, decoy)
         if self.aim == "held":  # beyond a stranger, the opposite of the embedding points at the owner
             return 4 * excess.square() + pull
         if self.aim == "zoo":  # only going far beyond carries over to other encoders
@@ -135,11 +132,12 @@ class Disguise(Method):
         return varied(audio, seed) if encoder.name in ZOO else audio
 
     def loss_on(self, encoder: Encoder, step: int, draw: int | None) -> Loss | None:
-        scale = encoder.level(STRANGER), encoder.level(GE2E_THRESHOLD)
+        margin = encoder.level(GE2E_THRESHOLD) - encoder.level(STRANGER)
+        slope = (GE2E_THRESHOLD - STRANGER) / max(margin, 0.01)
         if encoder.name not in ZOO:
-            return StrangerLoss("held" if draw is None else "purified", *scale, self.held)
+            return StrangerLoss("held" if draw is None else "purified", encoder.level(self.held), slope)
         has_turn = draw is None or ZOO[(step + draw) % len(ZOO)] == encoder.name
-        return StrangerLoss("zoo", *scale) if has_turn else None
+        return StrangerLoss("zoo", encoder.level(STRANGER), slope) if has_turn else None
 
 
 DISGUISE = Disguise(
@@ -149,6 +147,7 @@ DISGUISE = Disguise(
     budget=Budget("snr", 15),
     unpurified_weight=1,
     encoders=("ge2e", *ZOO),
+    encoder_weights={"openvoice": 3},  # with less, PhonePuRe alone gives it the voice back
     parameters=Parameters(lambda samples: (sum(sizes(samples)),), reshaped_voice),
     name="disguise",
 )

@@ -79,7 +79,7 @@ class Method:
         return self
 
     def for_segments(self) -> "Method":
-        """The method whose loss and `searched_snrs` serve a segment of a longer recording."""
+        """The method that serves a segment of a longer recording."""
         return self
 
     def volumes(self, audio: Tensor, noise: Noise) -> Tensor | None:
