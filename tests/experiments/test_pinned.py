@@ -16,6 +16,7 @@ from robust.adaptive.protection import Protector
 from robust.adaptive.settings import Settings
 from robust.corpus import DEMO, demo_clips, load_clips
 from robust.defenses.phonepure import PhonePuRe
+from robust.encoders.ge2e import GE2E
 from robust.experiments.sweep.impostor import SUITES
 from robust.strangers import Strangers
 
@@ -23,7 +24,7 @@ DATA = Path(__file__).parents[1] / "data"
 PINNED = DATA / "pinned.json"
 CLIP = DEMO / "librivox-reader" / "disposed.flac"
 EXACTLY = ["--precision", "float32", "--device", "cpu", "--workers", "1"]
-SWEEP = ["adaptive", "--steps", "2", "--snr", "20", "--gradient", "none", "--draws", "2"]
+SWEEP = ["adaptive", "--eot", "1", "--steps", "2", "--snr", "20", "--gradient", "exact", "--draws", "2"]
 ROUNDING = 2e-3
 WITHOUT_BFLOAT16 = {"ATEN_CPU_CAPABILITY": "avx2"}  # the converter's fit would use it on some machines only
 
@@ -84,19 +85,22 @@ def test_results_are_as_pinned(measure, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_sweep_scores_its_controls_as_release_0_3_did(tmp_path, monkeypatch):
+def test_a_sweep_protects_and_scores_as_release_0_3_did(tmp_path, monkeypatch):
     from runs import table
 
     shutil.unpack_archive(DATA / "format3.tar.xz", tmp_path / "then", filter="data")
-    # Its optimised cells trimmed other silences than ours do, so `pinned.json` holds those.
-    earlier = [row for row in table(tmp_path / "then/moves.csv") if row["method"] != "adaptive"]
+    # Its steps ran the voice detector on every draw.
+    each_window = GE2E.each_window
+    monkeypatch.setattr(GE2E, "each_window", lambda encoder, rows, speech=(): each_window(encoder, rows))
+    earlier = table(tmp_path / "then/moves.csv")
     moves = tuple(dict.fromkeys(row["purifier"] for row in earlier))
     monkeypatch.setitem(SUITES, "standard", SUITES["standard"]._replace(purifiers=moves))
     assert main([*SWEEP, *EXACTLY, "--per-speaker", "1", "--out", str(tmp_path / "now")]) == 0
-    rows = [row for row in table(tmp_path / "now/moves.csv") if row["method"] != "adaptive"]
-    for then, now in zip(earlier, rows, strict=True):
+    for then, now in zip(earlier, table(tmp_path / "now/moves.csv"), strict=True):
         for column in ("method", "gradient", "purifier", "cloner", "verifier", "clips"):
             assert now[column] == then[column]
+        if then["gradient"] == "exact" and "reversal" in then["purifier"]:
+            continue  # a second descent through the purifier magnifies the first one's rounding a hundredfold
         for column in ("voice_similarity", "separation", "snr", "stoi"):
             assert float(now[column]) == pytest.approx(float(then[column]), abs=5 * ROUNDING)
         if then["similarity"]:
