@@ -95,7 +95,14 @@ def test_it_spends_its_budget_where_the_speech_is_and_all_of_an_eps(protector, c
     (bounded,) = protector.protect([clip], Settings("disguise", "none", steps=12, eps=0.005))
     assert 15 <= snr(clip.audio, shaped.audio) < 15.1
     assert 0.003 < (bounded.audio - clip.audio).abs().mean() <= 0.005
-    quiet = clip.audio.unfold(0, 800, 800).std(1).argsort().chunk(3)[0]
+    levels = clip.audio.unfold(0, 800, 800).std(1)
+    quiet = levels.argsort().chunk(3)[0]
+
+    def follows_the_level(protected):
+        changes = (protected.audio - clip.audio).unfold(0, 800, 800).std(1)
+        return torch.stack([levels, changes]).log().corrcoef()[0, 1]  # gains multiply
+
+    assert follows_the_level(shaped) > 0.7 > follows_the_level(bounded)
 
     def share_in_the_quietest_third(protected):
         energies = (protected.audio - clip.audio).unfold(0, 800, 800).square().sum(1)
