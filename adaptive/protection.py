@@ -240,7 +240,11 @@ class Protector:
             purifier=purifier,
             draws=draws if purifier.random else min(draws, 1),
             seed=settings.seed,
-            batch_samples=batch_samples(self.device, purifier.bytes_per_sample if draws else 0),
+            batch_samples=batch_samples(
+                self.device,
+                purifier.bytes_per_sample if draws else 0,
+                settings.gradient not in ("none", "bpda"),
+            ),
             fast=self.precision != "float32",
         )
 

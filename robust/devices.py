@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from robust.errors import InputError, RobustVoiceError
 
-CPU_WORKING_MEMORY = 1_500_000_000  # a larger batch is no quicker: it leaves the cache
-BYTES_PER_SAMPLE = 1800  # an exact float32 gradient through `compact` and GE2E
+CPU_WORKING_MEMORY = 850_000_000  # a larger batch is no quicker: it leaves the cache
+EXACT_BYTES, BPDA_BYTES = 3500, 1000  # for each sample of a float32 gradient through `compact` and GE2E
 kept_share = ContextVar("kept_share", default=1.0)
 """Of the memory that a sampler would fill with the activations of its steps, how much it may."""
 log = logging.getLogger(__name__)
@@ -127,9 +127,9 @@ def working_memory(device: torch.device) -> int:
     return CPU_WORKING_MEMORY
 
 
-def batch_samples(device: torch.device, purifier_bytes_per_sample: int = 0) -> int:
-    """How much audio goes through the networks at once."""
-    return working_memory(device) // max(BYTES_PER_SAMPLE, purifier_bytes_per_sample)
+def batch_samples(device: torch.device, purifier_bytes_per_sample: int = 0, exact: bool = True) -> int:
+    """How much audio goes through the networks at once. Only an `exact` gradient keeps a purifier's work."""
+    return working_memory(device) // max(EXACT_BYTES if exact else BPDA_BYTES, purifier_bytes_per_sample)
 
 
 def batches[Item](items: Iterable[Item], size: Callable[[Item], int], limit: int) -> Iterator[list[Item]]:
