@@ -121,9 +121,7 @@ def against_three(clip, campplus_folder, speech):
 @pytest.mark.slow
 @pytest.mark.parametrize("move", ["none", "phonepure"])
 @pytest.mark.parametrize("name", ["ge2e", "campplus", "openvoice"])
-def test_named_verifiers_are_each_defeated(against_three, clip, name, move, request):
-    if (name, move) == ("openvoice", "phonepure"):
-        request.applymarker(pytest.mark.xfail(reason="a known limit: see docs/protections.md"))
+def test_named_verifiers_are_each_defeated(against_three, clip, name, move):
     protected, encoders = against_three
     heard, encoder = next(load_purifier(move).purify([protected])).audio, encoders[name]
     assert F.cosine_similarity(encoder([heard]), encoder([clip.audio])) < encoder.threshold
