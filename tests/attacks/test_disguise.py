@@ -158,8 +158,10 @@ def test_the_listener_pays_little(verdict):
 
 @pytest.mark.slow
 def test_the_informed_purifier_restores_more_of_the_voice_than_compact(disguised, campplus_folder):
-    (clean, protected), judge = disguised, Verifier(CPU, load_encoder(f"campplus={campplus_folder}", CPU))
-    informed, compact = (
-        purified_similarity(name, judge, protected, clean) for name in ("informed", "phonepure")
-    )
-    assert informed > compact + 0.02
+    clean, protected = disguised
+    for spec, margin in (("ge2e", 0), (f"campplus={campplus_folder}", 0.02)):
+        judge = Verifier(CPU, load_encoder(spec, CPU))
+        informed, compact = (
+            purified_similarity(name, judge, protected, clean, draws=6) for name in ("informed", "phonepure")
+        )
+        assert informed > compact + margin

@@ -119,9 +119,10 @@ def purifier_card(speech):
         show(f"The authors' {name}", verdict(models[1], [c.audio for c in clips], [clean[o] for o in owners]))
 
 
-def purified_similarity(name, verifier, clips, originals):
-    purified = [clip.audio for clip in load_purifier(name).purify(clips)]
-    return verdict(verifier, purified, originals)["similarity"]
+def purified_similarity(name, verifier, clips, originals, draws=1):
+    purifier = load_purifier(name)
+    purified = [clip.audio for seed in range(draws) for clip in purifier.purify(clips, seed)]
+    return verdict(verifier, purified, draws * originals)["similarity"]
 
 
 def informed_card(speech):
