@@ -47,8 +47,10 @@ def main() -> None:
 
     figure = Figure(figsize=(6, 3.6), layout="constrained")
     axes = figure.subplots()
-    for name, curve in cells.sort_values("snr").groupby(cells.method.str.partition("_")[0]):
-        axes.plot(curve.snr, curve.dsva_best_move, "o-", label="white noise" if name == "white" else name)
+    curves = cells.sort_values("snr").groupby(cells.method.str.partition("_")[0])
+    for (name, curve), marker in zip(curves, "os^DvX", strict=True):
+        label = "white noise" if name == "white" else name
+        axes.plot(curve.snr, curve.dsva_best_move, marker=marker, fillstyle="none", label=label)
     axes.set(xlabel="SNR as measured (dB)", ylabel="dSVA under the best move", ylim=(-0.03, 1.03))
     axes.legend(frameon=False, loc="lower right")
     figure.savefig(options.out / "best_move_vs_snr.png", dpi=130)
