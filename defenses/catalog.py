@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from os import PathLike
 from pathlib import Path
@@ -119,6 +119,11 @@ def purifier_label(text: str) -> str:
     return "+".join(link.label for link in links_of(text))
 
 
+def weights_label(labels: Iterable[str]) -> str:
+    """Names each set of weights once. A chain's label may already name several."""
+    return ", ".join(dict.fromkeys(name for label in labels if label for name in label.split(", ")))
+
+
 class Purifiers:
     """Loads each purifier once. PhonePuRe's parts and variants share their networks and their aligner."""
 
@@ -140,7 +145,7 @@ class Purifiers:
                 named.append(link.name)
             elif link.name in (*ON_PHONEPURE, *WITH_OWN_WEIGHTS):
                 named.append(link.argument or ("compact" if link.name in WITH_OWN_WEIGHTS else self.weights))
-        return ", ".join(dict.fromkeys(named)) or self.weights
+        return weights_label(named) or self.weights
 
     def build(self, text: str) -> Purifier:
         link, *others = links = links_of(text)

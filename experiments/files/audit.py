@@ -12,7 +12,7 @@ from robust.audio import RATE, SILENT_LEVEL
 from robust.cloners.converter import Converter
 from robust.corpus import Clip, demo_clips
 from robust.defenses.aligners.sphinx import with_words
-from robust.defenses.catalog import NONE, Purifiers
+from robust.defenses.catalog import NONE, Purifiers, weights_label
 from robust.devices import choose_device
 from robust.encoders.encoder import Encoder
 from robust.errors import InputError
@@ -151,7 +151,7 @@ def verdict_of(rows: Sequence[Row]) -> dict[str, Any]:
         **first,
         "other_verifiers": [{**other, "passed": int(passed[other["verifier"]])} for other in others],
         "impostor": rows[0]["impostor"],
-        "weights": ", ".join(dict.fromkeys(row["weights"] for row in rows)),
+        "weights": weights_label(row["weights"] for row in rows),
         "cloner": Converter.name,
     }
 

@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 from pandas import DataFrame, Series
 
-from robust.defenses.catalog import NONE
+from robust.defenses.catalog import NONE, weights_label
 from robust.experiments.report.formats import Table, figure
 from robust.experiments.report.summary import JUDGES, VERDICT_JUDGES, best_moves, labels
 from robust.experiments.sweep.plan import FINISHED
@@ -56,7 +56,7 @@ def paper_levels(rows: DataFrame) -> dict[int, float]:
 
 def provenance(rows: DataFrame) -> str:
     """Of one verifier's rows."""
-    weights, first = ", ".join(filter(None, rows.weights.unique())), rows.iloc[0]
+    weights, first = weights_label(rows.weights.unique()), rows.iloc[0]
     text = f"Purifier weights: {weights}. " if weights else ""
     text += f"Cloner: {first.cloner}. Verifier: {first.verifier}, at {first.threshold:.3g}."
     text += f" That verifier {attack_note(rows)}."

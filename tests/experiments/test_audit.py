@@ -85,3 +85,8 @@ def test_a_file_whose_clean_clone_fails_cannot_be_judged(tmp_path, clip, capsys)
     verdict = measured(tmp_path, clipped, clip.text, "--snr", "60", "--steps", "1", "--impostor", "paper")
     assert (verdict["verdict"], verdict["accepted"]) == ("cannot be judged", None)
     assert "cannot be judged" in capsys.readouterr().out
+
+
+def test_a_verdict_names_each_set_of_weights_once():
+    rows = [tried(0.5) | {"weights": label} for label in ("compact", "informed", "compact, informed")]
+    assert verdict_of(rows)["weights"] == "compact, informed"
