@@ -57,7 +57,7 @@ def test_any_excerpt_of_a_quiet_stereo_recording_is_protected(tmp_path, demo, ve
     clean, protected, record = protect(
         tmp_path, np.stack([0.4 * speech, 0.3 * speech], 1), 44100, "--impostor", "paper"
     )
-    assert 12 <= decibels(clean, protected) < 13.5
+    assert 12 <= decibels(clean, protected) < 13
     assert record["snr"] == pytest.approx(decibels(clean, protected), abs=0.01)
     assert record["measured"]["similarity"] < verifier.threshold
     assert f"{record['snr']:.1f}" in capsys.readouterr().out
