@@ -32,7 +32,9 @@ class ImageDenoiser(nn.Module):
         self.patch, self.stem = patch, Conv(patch, channels)
         self.position = nn.Parameter(torch.zeros(1, bins // patch, channels))
         self.read_level = nn.Sequential(nn.Linear(1, channels), nn.SiLU(), nn.Linear(channels, 2 * channels))
-        self.blocks = nn.ModuleList(Conv(channels, channels, dilation=dilation) for dilation in dilations)
+        self.blocks = nn.ModuleList(
+            Conv(channels, channels, dilation=(dilation, 1)) for dilation in dilations
+        )
         self.head = Conv(channels, patch)
 
     def forward(self, image: Tensor, level: Tensor) -> Tensor:

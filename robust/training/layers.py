@@ -12,7 +12,7 @@ class Conv(nn.Module):
     """
 
     def __init__(
-        self, inputs: int, outputs: int, kernel: tuple[int, int] = (3, 3), dilation: int = 1
+        self, inputs: int, outputs: int, kernel: tuple[int, int] = (3, 3), dilation: tuple[int, int] = (1, 1)
     ) -> None:
         super().__init__()
         self.kernel, self.dilation = kernel, dilation
@@ -22,8 +22,8 @@ class Conv(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight.view(len(self.bias), *self.kernel, -1).permute(0, 3, 1, 2)
-        padding = (self.dilation * (self.kernel[0] // 2), self.kernel[1] // 2)
-        y = F.conv2d(x.permute(0, 3, 1, 2), weight, self.bias, padding=padding, dilation=(self.dilation, 1))
+        padding = [step * (size // 2) for step, size in zip(self.dilation, self.kernel, strict=True)]
+        y = F.conv2d(x.permute(0, 3, 1, 2), weight, self.bias, padding=padding, dilation=self.dilation)
         return y.permute(0, 2, 3, 1)
 
 
@@ -33,11 +33,12 @@ class FrameBlock(nn.Module):
     def __init__(self, width: int, dilation: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
-        self.conv = Conv(width, width, (3, 1), dilation)
+        # As an image one row high. oneDNN works along rows, and takes twice as long over a column.
+        self.conv = Conv(width, width, (1, 3), (1, dilation))
         self.mix = nn.Linear(width, width)
 
     def forward(self, h: Tensor) -> Tensor:
-        return h + self.mix(F.silu(self.conv(self.norm(h).unsqueeze(2)).squeeze(2)))
+        return h + self.mix(F.silu(self.conv(self.norm(h).unsqueeze(1)).squeeze(1)))
 
 
 def frame_blocks(width: int, dilations: list[int]) -> nn.Sequential:
