@@ -56,7 +56,7 @@ class Settings:
 
     @property
     def step_count(self) -> int:
-        return self.recipe.steps if self.steps is None else self.steps
+        return self.recipe.default_steps(self.draws) if self.steps is None else self.steps
 
     @property
     def total_steps(self) -> int:

@@ -17,5 +17,9 @@ def cosine_loss(embeddings: Tensor, owner: Tensor, decoy: Tensor | None) -> Tens
 
 
 ADAPTIVE = Method(
-    cosine_loss, unpurified_weight=0.25, early_weight=0.4, searched_snrs=(20.0, 17.0, 14.0, 11.0)
+    cosine_loss,
+    unpurified_weight=0.25,
+    early_weight=0.4,
+    searched_snrs=(20.0, 17.0, 14.0, 11.0),
+    enough_eot=6,
 )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from math import ceil
 
 from torch import Tensor
 
@@ -52,6 +53,8 @@ class Method:
     shared_by: str | None = None
     """speaker or corpus: all their clips take one set of parameters, by default a second that is looped."""
     name: str = ""
+    enough_eot: int | None = None
+    """Beyond this EOT size, steps are surer, and their default number falls in proportion, to two fifths."""
 
     def __post_init__(self) -> None:
         settle = partial(object.__setattr__, self)
@@ -92,6 +95,11 @@ class Method:
     def loss_on(self, encoder: Encoder, step: int, draw: int | None) -> Loss | None:
         """Of one draw, or with None of the unpurified audio. The encoder skips what has no loss."""
         return self.loss
+
+    def default_steps(self, draws: int) -> int:
+        if not self.enough_eot or draws <= self.enough_eot:
+            return self.steps
+        return ceil(self.steps * max(self.enough_eot / draws, 0.4))
 
     def total_steps(self, steps: int) -> int:
         return steps

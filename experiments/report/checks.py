@@ -60,7 +60,9 @@ def matched_by_noise(aimed: DataFrame, scored: DataFrame) -> Iterator[str]:
 
 def masked_gradients(aimed: DataFrame, scored: DataFrame) -> Iterator[str]:
     """A true gradient should beat BPDA with as many draws, and beat ignoring the purifier."""
-    for row in beside(aimed[aimed.gradient == "exact"], scored, "method", "budget", "steps"):
+    for row in beside(aimed[aimed.gradient == "exact"], scored, "method", "budget"):
+        if row.steps_vary and row.steps != row.steps_rival:
+            continue
         is_bpda = (row.gradient_rival, row.eot_rival, row.against_rival) == ("bpda", row.eot, row.against)
         is_no_better = row.dsva >= row.dsva_rival and row.similarity > row.similarity_rival - CHANCE
         if (is_bpda or row.gradient_rival == "none") and is_no_better:

@@ -342,11 +342,13 @@ def labelled(conditions: DataFrame) -> DataFrame:
     """Adds what tables, plots and checks tell rows apart by."""
     is_control = (conditions.budget != "") & (conditions.steps == 0)
     kinds, amounts = zip(*map(budget_parts, conditions.budget), strict=True)
-    step_counts = conditions.steps.where(conditions.steps > 0).groupby(conditions.method).transform("nunique")
+    # A method's default may differ between EOT sizes, which alone makes no axis of the steps.
+    optimised = conditions.steps.where(conditions.steps > 0)
+    is_chosen = optimised.groupby([conditions.method, conditions.eot]).transform("nunique") > 1
     conditions = conditions.assign(
         is_control=is_control,
         is_clean=is_control & (conditions.method == CLEAN),
-        steps_vary=(step_counts > 1) & (conditions.steps > 0),
+        steps_vary=is_chosen.groupby(conditions.method).transform("any") & (conditions.steps > 0),
         budget_kind=kinds,
         budget_amount=amounts,
         move=list(map(move_name, conditions[["purifier", "cloner", "base_cloner"]].to_dict("records"))),

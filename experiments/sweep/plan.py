@@ -1,7 +1,7 @@
 """The cells of a run: each is one protection, or a control, applied to every clip."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product, starmap
 from typing import Any
@@ -133,19 +133,23 @@ def named_purifiers(config: RunConfig) -> list[str]:
 def plan_sweep(config: SweepConfig, first_steps: int | None) -> Plan:
     """The three controls, then the grid with its cheapest cells first. A senseless value raises."""
     budgets = [Budget(kind, amount) for kind in KINDS for amount in getattr(config, kind)]
-    unadapted = []
-    for method, given_steps in product(config.method, config.steps or [None]):
-        if label_of(method) in (CLEAN, NOISE):
-            raise InputError(f"method {label_of(method)}: a control has this name; rename it")
-        default = Settings(method, steps=given_steps)
-        steps, plain = default.step_count, replace(default, steps=first_steps).step_count
-        cell = Cell(method, steps=steps, targeted=config.targeted, suffix=f"_steps{steps}" * (steps != plain))
-        unadapted += [replace(cell, budget=budget) for budget in budgets or [default.budget]]
-    attacked = named_purifiers(config)
+
+    def cells(gradient: str = "none", eot: int = 0, against: str = NONE) -> Iterator[Cell]:
+        for method, given_steps in product(config.method, config.steps or [None]):
+            if label_of(method) in (CLEAN, NOISE):
+                raise InputError(f"method {label_of(method)}: a control has this name; rename it")
+            default = Settings(method, gradient, max(1, eot), steps=given_steps)
+            steps, plain = default.step_count, replace(default, steps=first_steps).step_count
+            suffix = f"_steps{steps}" * (steps != plain)
+            for budget in budgets or [default.budget]:
+                yield Cell(method, budget, gradient, eot, against, steps, config.targeted, suffix=suffix)
+
+    unadapted, attacked = list(cells()), named_purifiers(config)
     grid = [
-        replace(cell, gradient=gradient, eot=eot, against=purifier)
-        for eot, gradient, purifier, cell in product(sorted(config.eot), config.gradient, attacked, unadapted)
+        cell
+        for eot, gradient, purifier in product(sorted(config.eot), config.gradient, attacked)
         if gradient != "none" and purifier != NONE
+        for cell in cells(gradient, eot, purifier)
     ]
     for cell, gradient in product(unadapted, config.gradient):
         replace(cell.settings, gradient=gradient)
