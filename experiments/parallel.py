@@ -28,7 +28,7 @@ from robust.defenses.phonepure import PhonePuRe
 from robust.defenses.phonepure.diffwave import DiffWave
 from robust.defenses.phonepure.ncsnpp import ScoreRefiner
 from robust.defenses.purifier import Purifier
-from robust.devices import free_memory, keep_freed_memory
+from robust.devices import free_memory, keep_freed_memory, release_freed_memory
 from robust.errors import InputError, RobustVoiceError, needs_extra
 from robust.progress import Advance, log_to_console
 
@@ -95,7 +95,9 @@ class Workers:
         self, job: Job[Task, Result], tasks: Iterable[Task], advance: Advance
     ) -> Iterator[tuple[int, Result]]:
         """As they come, each with its task's number. Tasks are taken only as they are needed."""
-        return enumerate(job(self.models, task, advance) for task in tasks)
+        for number, task in enumerate(tasks):
+            release_freed_memory()
+            yield number, job(self.models, task, advance)
 
     def in_groups[Task, Result](
         self, job: Job[Task, Result], groups: Sequence[Sequence[Task]], advance: Advance
@@ -122,6 +124,7 @@ class RemoteWorkers(Workers):
             enumerate(cloudpickle.dumps((job, task)) for task in tasks),
             dict[Future[bytes], int](),
         )
+        release_freed_memory()
         while True:
             for number, call in islice(calls, max(0, self.room() - len(running))):
                 running[self.submit(call)] = number
@@ -217,6 +220,7 @@ def models_of(packed_setup: bytes) -> Any:
 def work(packed_setup: bytes, packed_call: bytes) -> bytes:
     """In a worker: the result and the work that it has not yet reported, or an error for the user."""
     amounts: list[float] = []
+    release_freed_memory()
     try:
         models, (job, task) = models_of(packed_setup), pickle.loads(packed_call)
         result = job(models, task, _progress_queue.put if _progress_queue else amounts.append)

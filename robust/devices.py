@@ -96,6 +96,12 @@ def keep_freed_memory() -> None:
         mallopt(mmap_max, 0)
 
 
+def release_freed_memory() -> None:
+    """Between tasks. What is kept has holes that other shapes do not fit, so it would go on growing."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def free_memory(device: torch.device) -> int:
     """In bytes, counting what PyTorch has cached but does not use."""
     if device.type == "cuda":
