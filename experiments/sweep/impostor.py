@@ -18,7 +18,7 @@ from robust.defenses.catalog import NONE, Link, Purifiers, chained, links_of, pu
 from robust.defenses.moves import Reversal
 from robust.defenses.phonepure.stages import SpectrogramDiffusion, WaveformDiffusion
 from robust.defenses.purifier import Chain, Purifier, pooled
-from robust.devices import batches, shrinking, true_float32
+from robust.devices import batches, release_freed_memory, shrinking, true_float32
 from robust.errors import RobustVoiceError
 from robust.noise import Noise, seed_for
 from robust.spectra import MEL_HOP
@@ -109,6 +109,7 @@ class Impostor:
         reached: Reached = {}
         by_move = [self.references(clips, move, seed, reached) for move in moves]
         for clip, content, *own in zip(clips, contents, *by_move, strict=True):
+            release_freed_memory()
             tries = [attempt for attempts in own for attempt in attempts]
             # Moves often coincide, as pooling does for a speaker with one clip.
             distinct = {digest(reference.audio): reference for _, reference in tries}
@@ -126,6 +127,7 @@ class Impostor:
         self, clips: Sequence[Clip], move: str, seed: int, reached: Reached
     ) -> list[list[tuple[dict[str, Any], Clip]]]:
         """For each clip and draw, the columns and the cloner's input. Chains share what is `reached`."""
+        release_freed_memory()
         whole, links = self.purifiers.load(move), links_of(move)
         sources = whole.gathered(clips)
         guided = [self.purifiers.load(str(link)).guides_and_problems(sources) for link in links]
