@@ -97,7 +97,7 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """Between pieces of work. What is kept has holes that other shapes do not fit, so it would go on growing."""
+    """Between pieces of work. What is kept has holes that new shapes do not fit, so it would grow."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
