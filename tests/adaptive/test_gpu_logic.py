@@ -1,6 +1,7 @@
 """The GPU path's logic, run on the CPU."""
 
 import copy
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -63,7 +64,8 @@ def test_clips_of_one_length_share_a_purifier_call_and_keep_their_own_gradients(
         for clip, size in zip(demo, (24000, 20000, 24000), strict=False)
     ]
     contexts = [protector.context(clip, settings, purifier.guide(clip)) for clip in clips]
-    objective, audio = protector.objective(settings), [0.9 * clip.audio for clip in clips]
+    objective = replace(protector.objective(settings), batch_samples=10**6)  # room for all, as on a GPU
+    audio = [0.9 * clip.audio for clip in clips]
     with purifier.stage1.register_forward_pre_hook(lambda _, inputs: calls.append(inputs[0].shape)):
         together = objective.measure(contexts, audio, 0).gradients
     assert calls == [(4, 24000), (2, 20000)]
