@@ -46,9 +46,11 @@ def test_adaptive_protection_survives(strength, gradient, bound):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("budget", "bound"), [({"eps": 0.005}, GE2E_THRESHOLD), ({"snr": 20}, 0.5)])
+@pytest.mark.parametrize(
+    ("budget", "bound"), [({"eps": 0.005}, GE2E_THRESHOLD), ({"snr": 20, "eot": 1}, 0.5)]
+)
 def test_protection_survives_at_half_the_budget(strength, budget, bound):
-    plain, purified = strength(eot=1, **budget)
+    plain, purified = strength(**budget)
     assert plain < 0.55
     assert purified < bound
 
