@@ -60,12 +60,16 @@ def matched_by_noise(aimed: DataFrame, scored: DataFrame) -> Iterator[str]:
 
 def masked_gradients(aimed: DataFrame, scored: DataFrame) -> Iterator[str]:
     """A true gradient should beat BPDA with as many draws, and beat ignoring the purifier."""
+    controls = set(scored[scored.gradient == "none"][["method", "steps"]].itertuples(index=False, name=None))
     for row in beside(aimed[aimed.gradient == "exact"], scored, "method", "budget"):
-        if row.steps_vary and row.steps != row.steps_rival:
-            continue
-        is_bpda = (row.gradient_rival, row.eot_rival, row.against_rival) == ("bpda", row.eot, row.against)
+        rival = row.gradient_rival, row.eot_rival, row.against_rival, row.steps_rival
+        is_bpda = rival == ("bpda", row.eot, row.against, row.steps)
+        # A large EOT size has fewer steps by default than its control.
+        is_control = row.gradient_rival == "none" and (
+            row.steps_rival == row.steps or (row.method, row.steps) not in controls
+        )
         is_no_better = row.dsva >= row.dsva_rival and row.similarity > row.similarity_rival - CHANCE
-        if (is_bpda or row.gradient_rival == "none") and is_no_better:
+        if (is_bpda or is_control) and is_no_better:
             yield (
                 f"{row.label}: does no better than {'BPDA' if is_bpda else 'not adapting'} "
                 f"(similarity {row.similarity:.2f} against {row.similarity_rival:.2f}). "

@@ -211,7 +211,11 @@ MUTE = cell("clean", at_rate(1, TEN) + at_rate(0, TEN, cloner="mute", base_clone
         ([CLEAN, exact(0.5, "eps 0.005"), exact(0.7)], "does worse than eps 0.005"),
         ([CLEAN, exact(0.1, "snr 30"), exact(0.5, "snr 20")], "does worse than snr 30"),
         ([CLEAN, exact(0.1), exact(0.1, gradient="bpda")], "does no better than BPDA"),
-        ([CLEAN, exact(0.1, steps=16), exact(0.1, gradient="none")], "no better than not adapting"),
+        ([CLEAN, exact(0.1), exact(0.1, gradient="none")], "no better than not adapting"),
+        (
+            [CLEAN, exact(0.1, steps=16), exact(0.1, gradient="none"), exact(0.9, gradient="none", steps=2)],
+            "no better than not adapting",
+        ),
         ([CLEAN, cell("mine", at_rate(0, TEN, [*MOVES, "mean"]))], "Only some cells have faced mean"),
     ],
 )
@@ -223,6 +227,10 @@ def test_each_kind_of_unsound_run_gets_its_warning(load, cells, warning):
 def test_a_sound_run_gets_none_and_other_steps_are_no_rivals(load):
     sound = [NOISE, exact(0.5, "eps 0.005"), exact(0.1, curves={"similarity": SETTLED})]
     assert load(CLEAN, *sound, exact(0.8, steps=9), exact(0, gradient="bpda", steps=99)).warnings == []
+
+
+def test_steps_that_differ_at_one_eot_size_are_named(load):
+    assert "16 steps" in str(load(CLEAN, exact(0.5), exact(0.5, steps=16)))
 
 
 def test_steps_that_only_follow_the_eot_size_leave_one_curve(load):
