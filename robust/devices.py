@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import torch
@@ -88,18 +89,23 @@ def true_float32(tf32: bool = False) -> Iterator[None]:
             kernel.fp32_precision = precision
 
 
+@cache
+def glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
 def keep_freed_memory() -> None:
     """glibc hands large blocks back at once, so each step would fault its activations in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, mallopt = -1, -4, ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 2**31 - 1)
-        mallopt(mmap_max, 0)
+    if library := glibc():
+        trim_threshold, mmap_max = -1, -4
+        library.mallopt(trim_threshold, 2**31 - 1)
+        library.mallopt(mmap_max, 0)
 
 
 def release_freed_memory() -> None:
     """Between pieces of work. What is kept has holes that new shapes do not fit, so it would grow."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    if library := glibc():
+        library.malloc_trim(0)
 
 
 def free_memory(device: torch.device) -> int:

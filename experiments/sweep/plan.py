@@ -133,11 +133,12 @@ def named_purifiers(config: RunConfig) -> list[str]:
 def plan_sweep(config: SweepConfig, first_steps: int | None) -> Plan:
     """The three controls, then the grid with its cheapest cells first. A senseless value raises."""
     budgets = [Budget(kind, amount) for kind in KINDS for amount in getattr(config, kind)]
+    for method in config.method:
+        if label_of(method) in (CLEAN, NOISE):
+            raise InputError(f"method {label_of(method)}: a control has this name; rename it")
 
     def cells(gradient: str = "none", eot: int = 0, against: str = NONE) -> Iterator[Cell]:
         for method, given_steps in product(config.method, config.steps or [None]):
-            if label_of(method) in (CLEAN, NOISE):
-                raise InputError(f"method {label_of(method)}: a control has this name; rename it")
             default = Settings(method, gradient, max(1, eot), steps=given_steps)
             steps, plain = default.step_count, replace(default, steps=first_steps).step_count
             suffix = f"_steps{steps}" * (steps != plain)
@@ -152,7 +153,7 @@ def plan_sweep(config: SweepConfig, first_steps: int | None) -> Plan:
         for cell in cells(gradient, eot, purifier)
     ]
     for cell, gradient in product(unadapted, config.gradient):
-        replace(cell.settings, gradient=gradient)
+        replace(cell.settings, gradient=gradient)  # checks each budget, and a gradient that no cell uses
     noise = [Cell(NOISE, cell.budget) for cell in unadapted if cell.budget != UNBOUNDED]
     also = [*config.also, *(ABLATIONS if config.ablations else ())]
     if config.gradient == ("none",) and not isinstance(config, BenchmarkConfig):
