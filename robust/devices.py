@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from robust.errors import InputError, RobustVoiceError
 
-CPU_WORKING_MEMORY = 550_000_000  # a larger batch is no quicker: it leaves the cache
+CPU_WORKING_MEMORY = 400_000_000  # a larger batch is hardly quicker: it leaves the cache
 EXACT_BYTES, BPDA_BYTES = 3500, 1000  # for each sample of a float32 gradient through `compact` and GE2E
 kept_share = ContextVar("kept_share", default=1.0)
 """Of the memory that a sampler would fill with the activations of its steps, how much it may."""
