@@ -141,17 +141,21 @@ class Protector:
         `decoys` has one for each clip, and is chosen if a targeted method lacks it. `speakers` labels each
         clip, for a method that is shared by a speaker.
         """
-        if not holds_clips(clips):
-            (unpadded, spans), rows = as_clips(clips), as_rows(clips)
-            if mask is not None:
-                mask = list(map(Tensor.__getitem__, as_masks(mask, list(map(len, rows))), spans))
-            audio = [clip.audio for clip in self.protect(unpadded, settings, decoys, mask, speakers)]
-            return in_kind(list(map(padded_as, audio, spans, rows)), clips, perturbed=True)
-        if speakers is not None:
-            check_one_for_each("speakers", speakers, clips)
-            clips = [replace(clip, speaker=str(label)) for clip, label in zip(clips, speakers, strict=True)]
-        masks = None if mask is None else as_masks(mask, [clip.samples for clip in clips])
-        return [protected.clip for protected in self.each_protected(clips, settings, decoys, ignore, masks)]
+
+        def protected(clips: Sequence[Clip], mask: Any) -> Iterator[Clip]:
+            if speakers is not None:
+                check_one_for_each("speakers", speakers, clips)
+                clips = [replace(clip, speaker=str(name)) for clip, name in zip(clips, speakers, strict=True)]
+            masks = None if mask is None else as_masks(mask, [clip.samples for clip in clips])
+            return (outcome.clip for outcome in self.each_protected(clips, settings, decoys, ignore, masks))
+
+        if holds_clips(clips):
+            return list(protected(clips, mask))
+        (unpadded, spans), rows = as_clips(clips), as_rows(clips)
+        if mask is not None:
+            mask = list(map(Tensor.__getitem__, as_masks(mask, list(map(len, rows))), spans))
+        audio = (clip.audio for clip in protected(unpadded, mask))
+        return in_kind(map(padded_as, audio, spans, rows), clips, perturbed=True)
 
     def each_protected(
         self, clips: Sequence[Clip], settings: Settings, decoys: Decoys, advance: Advance, masks: Masks = None

@@ -1,6 +1,7 @@
 """Audio as callers have it in arrays: its zero padding, its masks, and results of the same kind."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from numbers import Real
 from typing import Any
 
@@ -98,7 +99,7 @@ def padded_as(audio: Tensor, span: slice, row: Tensor) -> Tensor:
     return F.pad(audio, (span.start, len(row) - span.stop))
 
 
-def in_kind(rows: Sequence[Tensor], x: Array, perturbed: bool = False) -> Any:
+def in_kind(rows: Iterable[Tensor], x: Array, perturbed: bool = False) -> Any:
     """The rows in the container and precision of `x`, or in float32 where that is more.
 
     If they are `perturbed`, float64 audio takes only their change, so that rounding spends none of a budget.
@@ -113,14 +114,17 @@ def in_kind(rows: Sequence[Tensor], x: Array, perturbed: bool = False) -> Any:
             return (original + (result - original.float())).clamp(-peak, peak)
         return result
 
-    results = [like(row, original) for row, original in zip(rows, x, strict=True)]
+    results = (like(row, original) for row, original in zip(rows, x, strict=True))
     if isinstance(x, Tensor):
-        return torch.stack(results)
+        return torch.stack(list(results))
     if not isinstance(x, np.ndarray):
-        return results
-    if x.ndim == 2:
-        return np.stack(results).astype(object) if x.dtype == object else np.stack(results)
-    return np.fromiter(results, object, len(results))
+        return list(results)
+    if x.ndim == 1:
+        return np.fromiter(results, object, len(x))
+    # Filled as the rows come, so that a corpus is never held twice.
+    first = next(results)
+    filled = np.fromiter(chain([first], results), (first.dtype, first.shape), len(x))
+    return filled.astype(object) if x.dtype == object else filled
 
 
 def as_masks(mask: Any, lengths: Sequence[int]) -> list[Tensor]:

@@ -6,12 +6,14 @@ import torch
 from art.attacks.evasion import FastGradientMethod, ProjectedGradientDescent
 from art.defences.preprocessor import FeatureSqueezing, GaussianAugmentation
 from art.defences.preprocessor.preprocessor import PreprocessorPyTorch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from robust.adaptive.art_attack import AdaptiveProtection
 from robust.adaptive.art_estimator import SpeakerVerifier
 from robust.adaptive.bpda import BPDA
 from robust.adaptive.protection import Protector
 from robust.adaptive.settings import Settings
+from robust.arrays import padded_as
 from robust.corpus import Clip
 from robust.defenses.art import PurifierDefense
 from robust.defenses.catalog import load_purifier
@@ -274,3 +276,19 @@ def test_a_step_of_arts_kind_that_rounds_is_refused(x):
 
     with pytest.raises(InputError, match="Rounding: its gradient is zero"):
         protected(x, Rounding("cpu"))
+
+
+def test_a_protected_corpus_is_not_held_a_second_time(clip, monkeypatch):
+    made, held = [], []
+
+    def watched(*arguments):
+        made.append(StorageWeakRef((row := padded_as(*arguments)).untyped_storage()))
+        held.append(sum(not storage.expired() for storage in made))
+        return row
+
+    monkeypatch.setattr("robust.adaptive.protection.padded_as", watched)
+    monkeypatch.setattr("robust.devices.CPU_WORKING_MEMORY", 1)
+    x = np.stack([clip.audio[:SHORT].numpy()] * 10)
+    protected = Protector(Dither(), "cpu").protect(x, Settings(gradient="none", steps=1))
+    assert 0 < np.abs(protected - x).max(1).min() <= 0.01
+    assert max(held) < len(x)
