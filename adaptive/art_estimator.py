@@ -322,4 +322,4 @@ class SpeakerVerifier(PyTorchClassifier):
             for index, gradient in zip(batch, gradients, strict=True):
                 means[index] += gradient[: len(rows[index])] / self.eot
         check_gradient(means, [f"x[{row}]" for row in range(len(rows))])
-        return in_kind(list(map(padded_as, means, spans, padded)), x)
+        return in_kind(map(padded_as, means, spans, padded), x)
